@@ -6,7 +6,7 @@ is located at the mean of its rows in all partitions.
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -21,11 +21,13 @@ from drift_formula.engine.row_sum import RowSum
 from drift_formula.families.parametric.pearson import Adjustment
 from drift_formula.families.response_storage import ResponseStorage
 from drift_formula.fitting.model_design import ModelDesign
-from drift_formula.partitioned.tallies import Tally
+from drift_formula.partitioned.tallies import Tallies
+from drift_formula.terms.missing_level import MissingLevel
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.smooth import RESOLUTION, Smooth
 
 Key = tuple[str, int]  # a term's part, and its position there
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Piece:
         The weights, the factors, the offsets and the columns of the linear terms.
     cells : dict of Tensor
         Each row's cell in the grid of each smooth term.
+    columns : dict of Columns
+        Those of the terms for missing values, whose variables are not kept.
     responses : object
         What the family's `ResponseStorage` keeps.
     within : dict of Tensor
@@ -48,6 +52,7 @@ class Piece:
 
     rows: Dataset
     cells: dict[Key, Tensor]
+    columns: dict[Key, Columns]
     responses: Any
     within: dict[str, Tensor] = field(default_factory=dict)
     clusters: tuple[np.ndarray, Tensor] | None = None
@@ -59,21 +64,20 @@ class Binner:
 
     smooths: dict[Key, Smooth]
     grids: dict[Key, Grid]
+    missing: dict[Key, MissingLevel]
     storage: ResponseStorage
     offsets: tuple[str, ...]
 
     @classmethod
-    def of(cls, design: ModelDesign, tallies: dict[str, Tally]) -> "Binner":
+    def of(cls, design: ModelDesign, tallies: Tallies) -> "Binner":
         """Return the binner for the design of the subsample."""
-        smooths = {
-            (p.part, p.position): p.term for p in design.layout if isinstance(p.term, Smooth)
-        }
+        smooths, missing = terms_of(design, Smooth), terms_of(design, MissingLevel)
         grids = {
             key: Grid.of(_scales(t, tallies), RESOLUTION[len(t.margins)], t.points(design.rows))
             for key, t in smooths.items()
         }
         offsets = tuple(name for bare in design.bare.values() for name in bare.offsets)
-        return cls(smooths, grids, design.family.response_storage(design.rows), offsets)
+        return cls(smooths, grids, missing, design.family.response_storage(design.rows), offsets)
 
     def cells(self, key: Key, rows: Dataset) -> tuple[Tensor, np.ndarray]:
         """Return each row's cell in the grid of a smooth term, and the `Grid.sums`."""
@@ -98,10 +102,15 @@ class Binner:
             trials=None,
         )
         responses, response_sums = self.storage.store(rows)
-        return Piece(lean, cells, responses), sums, response_sums
+        columns = {key: term.columns(rows) for key, term in self.missing.items()}
+        return Piece(lean, cells, columns, responses), sums, response_sums
 
 
-def _scales(term: Smooth, tallies: dict[str, Tally]) -> list[QuantileScale]:
+def terms_of(design: ModelDesign, kind: type[T]) -> dict[Key, T]:
+    return {(p.part, p.position): p.term for p in design.layout if isinstance(p.term, kind)}
+
+
+def _scales(term: Smooth, tallies: Tallies) -> list[QuantileScale]:
     """Return the quantile scale of each of a term's variables, in the term's own units.
 
     Where all rows have been tallied, the scale is theirs, and gives the bins of a fit in memory.
@@ -110,8 +119,8 @@ def _scales(term: Smooth, tallies: dict[str, Tally]) -> list[QuantileScale]:
     for argument, scale in zip(
         term.arguments, (m.quantile_scale for m in term.margins), strict=True
     ):
-        if argument in tallies and scale.period is None:
-            every = QuantileScale.of(tallies[argument].values, tallies[argument].weights)
+        if (tally := tallies.get((term.arguments, argument))) and scale.period is None:
+            every = QuantileScale.of(tally.values, tally.weights)
             scale = replace(
                 scale, knots=scale.standardise(every.centre + every.spread * every.knots)
             )
@@ -144,9 +153,13 @@ class Assembler:
 
     @cached_property
     def _tables(self) -> dict[Key, Tensor]:
-        """Each smooth term's basis at its bins. These are large, so each worker makes its own."""
+        """Each smooth term's basis at its bins, and a row of zeros for the rows that have none.
+
+        These are large, so each worker makes its own.
+        """
+        bins = {key: replace(each.bins, index=each.of_cell) for key, each in self.occupied.items()}
         return {
-            (part, j): term.on_bins(self.occupied[part, j].bins).columns.table  # type: ignore[misc]
+            (part, j): term.on_bins(bins[part, j]).columns.table  # type: ignore[misc]
             for part, predictor in self.predictors.items()
             for j, term in enumerate(predictor.terms)
             if isinstance(term, Smooth)
@@ -166,7 +179,7 @@ class Assembler:
             columns = [
                 Columns.of(self._tables[part, j], self.index(piece, (part, j)))
                 if (part, j) in piece.cells
-                else term.columns(piece.rows)
+                else piece.columns.get((part, j)) or term.columns(piece.rows)
                 for j, term in enumerate(self.predictors[part].terms)
             ]
             offset = self.predictors[part].offset(piece.rows)

@@ -9,13 +9,22 @@ import numpy as np
 import pandas as pd
 
 from drift_formula import limits
-from drift_formula.data import Sample, Specification, as_frame, learn, specify
-from drift_formula.data.notes import count_missing, dropped_notes, warn_if_most_are_missing
+from drift_formula.data import Encoder, Factor, Sample, Specification, as_frame, learn, specify
+from drift_formula.data.model_frame import ModelFrame
+from drift_formula.data.model_matrix import mean_state, number_columns
+from drift_formula.data.notes import (
+    count_kept_missing,
+    count_missing,
+    dropped_notes,
+    missing_notes,
+    warn_if_most_are_missing,
+)
 from drift_formula.data.table import has_column
 from drift_formula.data.weights import unweighted_rows, weight_sums
 from drift_formula.engine.design.quantile_scale import EXACT_ROWS
 from drift_formula.engine.row_sum import BATCH
 from drift_formula.exceptions import DataError, recorded_warnings
+from drift_formula.formula.expansion import DOT
 from drift_formula.formula.expressions import Context, display, parse_expression
 from drift_formula.formula.functions import names_read
 from drift_formula.formula.models import ModelSpec
@@ -23,9 +32,10 @@ from drift_formula.formula.parser import parse
 from drift_formula.partitioned import subsample
 from drift_formula.partitioned.chunks import Chunk, joined, located, partitions
 from drift_formula.partitioned.passes import passes
+from drift_formula.partitioned.profiles import Profiler
 from drift_formula.partitioned.refusals import refuse_model, require_row_by_row
-from drift_formula.partitioned.subsample import Subsample, contents, keys_of, usable
-from drift_formula.partitioned.tallies import Frequent, Tally
+from drift_formula.partitioned.subsample import Subsample, contents, inputs_of, keys_of, usable
+from drift_formula.partitioned.tallies import Frequent, Tallies, Tally
 from drift_formula.partitioned.transforms import given, with_states
 
 _DISTINCT = limits.MAX_COEFFICIENTS + 1  # values of a column: a factor of more is refused
@@ -42,6 +52,12 @@ class Drawn(NamedTuple):
         The number of rows dropped for each reason, and of missing values in each column.
     weights : ndarray
         The `weight_sums`.
+    kept_gaps : dict
+        The number of missing values in each column, among the rows that are used.
+    levels, numbers : dict
+        For each expression, the weight of each level, or the weighted sums of its columns and the
+        weight of the rows that have them. They are found only if something stands in for a missing
+        value or a new level.
     tallies : dict of Tally
         The distribution of each variable of a surface.
     chosen : Subsample, optional
@@ -53,7 +69,10 @@ class Drawn(NamedTuple):
     dropped: dict[str, int]
     gaps: dict[str, int]
     weights: np.ndarray
-    tallies: dict[str, Tally]
+    kept_gaps: dict[str, int]
+    levels: dict[str, dict[str, float]]
+    numbers: dict[str, tuple[np.ndarray, float]]
+    tallies: Tallies
     chosen: Subsample | None = None
     frequent: Frequent | None = None
 
@@ -103,8 +122,19 @@ class Source:
         found = learn(self.spec, located(self.rows.iloc[index]), again=True)
         weights = found.rows.weights * (self.expansions / copies)[index[found.rows.kept]]
         rows = replace(found.rows, weights=weights * (self.drawn.weights[1] / weights.sum()))
-        notes = (*dropped_notes(self.drawn.dropped, self.drawn.gaps), *found.encoder.notes)
-        return Sample(found.frame, replace(found.encoder, notes=notes), rows)
+        return Sample(found.frame, self._of_all_rows(found.encoder), rows)
+
+    def _of_all_rows(self, encoder: Encoder) -> Encoder:
+        """Return the subsample's encoder, with the counts and the levels' shares of all rows."""
+        drawn, factors = self.drawn, dict(encoder.factors)
+        for x, coding in factors.items():
+            if coding.shares is not None:
+                totals = np.array([drawn.levels[x][level] for level in coding.levels])
+                factors[x] = replace(coding, shares=tuple((totals / totals.sum()).tolist()))
+        notes = missing_notes(encoder, drawn.dropped, drawn.gaps, drawn.kept_gaps)
+        # No row of the subsample is dropped, so it has at most one such note of its own.
+        notes += encoder.notes[bool(encoder.incomplete) :]
+        return replace(encoder, factors=factors, notes=tuple(notes))
 
 
 def columns_of(frame: Any) -> pd.DataFrame:
@@ -127,8 +157,9 @@ def read(
     empty = columns_of(frame)
     known = context if isinstance(context, dict) else dict(context or {})
     formula = parse(text, family, [name for name in empty.columns if name != weights], known)
-    refuse_model(formula, time, weight_type, missing)
-    expressions = (*formula.response.arguments, *(x for t in formula.terms for x in t.inputs))
+    refuse_model(formula, time, weight_type)
+    inputs = [x for term in formula.terms for x in term.inputs]
+    expressions = (*formula.response.arguments, *(x for x in inputs if x != DOT))
     used = [name for x in expressions for name in names_read(parse_expression(x), known)]
     used += [weights] if isinstance(weights, str) else []
     if any(not has_column(empty, name) and name not in known for name in used):
@@ -140,13 +171,16 @@ def read(
         found = session.total(
             parts, partial(_examples, names, weights), merge=partial(_fewer, names, weights)
         )
-        examples = empty if found is None else found
+        examples, profiles = empty if found is None else found, None
+        if DOT in inputs and len(examples):
+            profiler = Profiler(weights, weight_type == "frequency", missing == "keep")
+            profiles = profiler.profiles(_with_bools(located(examples)), parts, session)
 
         def specified(rows: pd.DataFrame) -> Specification:
             """Return the specification, checked again as only rows show if ``by=`` is numeric."""
             rows = _with_bools(located(rows)) if len(rows) else rows
-            spec = check(rows, weight_type=weight_type, missing=missing)[0]
-            refuse_model(spec.formula, time, weight_type, missing)
+            spec = check(rows, weight_type=weight_type, missing=missing, profiles=profiles)[0]
+            refuse_model(spec.formula, time, weight_type, spec.dotted)
             return spec
 
         with recorded_warnings():
@@ -162,9 +196,15 @@ def read(
             drawn = session.total(parts, partial(_draw, spec, drawn.frequent.candidates(heavy)))
     expansions = drawn.chosen.expansions(heavy)
     rows = drawn.chosen.rows[expansions > 0]
-    spec = given(specified(joined(rows, examples)), spec.coding.states)
-    warn_if_most_are_missing(drawn.dropped, drawn.gaps, int(drawn.weights[0]))
-    drawn = Drawn(*drawn[:4])
+    means = {
+        mean_state(x): {"mean": tuple((sums / weight).tolist())}
+        for x, (sums, weight) in drawn.numbers.items()
+        if weight
+    }
+    spec = given(specified(joined(rows, examples)), spec.coding.states | means)
+    warn_if_most_are_missing(drawn.dropped, drawn.gaps, int(drawn.weights[0]), spec.keeps_missing)
+    drawn = drawn._replace(chosen=None, frequent=None)
+    rows = rows.drop(columns=[name for name in names if name not in spec.schema])
     source = Source(frame, spec, drawn, rows, expansions[expansions > 0])
     require_row_by_row(source.sample)
     return source
@@ -213,13 +253,30 @@ def _fewer(
 
 def _draw(spec: Specification, wanted: np.ndarray, chunk: Chunk) -> Drawn:
     data, selection = usable(spec, chunk)
-    drawn = Drawn(selection.dropped, count_missing(data.table), weight_sums(selection.weights), {})
+    counts = selection.dropped, count_missing(data.table), weight_sums(selection.weights)
     if not len(data.kept):
-        return drawn
+        return Drawn(*counts, {}, {}, {}, {})
     keys = keys_of(spec, data, selection)
     some, every = Subsample.of(chunk, data.kept, contents(data), keys, wanted)
     frequent = Frequent(every.hashes, every.weights, subsample.SUBSAMPLE_ROWS).pruned()
-    surfaces = (term for term in spec.special if len(term.arguments) == 2)
-    variables = {x: keys[1].get(display(x)) for term in surfaces for x in term.arguments}
-    tallies = {x: Tally.of(v, selection.weights) for x, v in variables.items() if v is not None}
-    return Drawn(*drawn[:3], tallies, some, frequent)
+    tallies = Tallies()
+    for pair in (term.arguments for term in spec.special if len(term.arguments) == 2):
+        complete = ~data.select(data.table.missing(spec.reads(*pair)))
+        for x in (x for x in pair if display(x) in keys[1]):
+            tallies[pair, x] = Tally.of(keys[1][display(x)][complete], selection.weights[complete])
+    gaps = count_kept_missing(data, spec.schema)
+    return Drawn(*counts, gaps, *_totals(spec, data, selection.weights), tallies, some, frequent)
+
+
+def _totals(spec: Specification, data: ModelFrame, weights: np.ndarray) -> tuple[Any, Any]:
+    """Return the ``levels`` and the ``numbers`` of `Drawn`."""
+    levels, numbers = {}, {}
+    linear = {x for part in spec.parts.values() for term in part.linear for x in term}
+    for x, value in inputs_of(spec, data).items() if spec.keeps_missing or spec.dotted else ():
+        if isinstance(value, Factor):
+            totals = np.bincount(value.codes, weights, len(value.levels))
+            levels[x] = dict(zip(value.levels, totals.tolist(), strict=True))
+        elif spec.keeps_missing and x in linear:
+            seen, columns = ~data.missing_rows(x), number_columns(x, data)
+            numbers[x] = weights[seen] @ columns[seen], weights[seen].sum()
+    return levels, numbers

@@ -8,20 +8,22 @@ from drift_formula.data import Dataset, Factor, Sample
 from drift_formula.exceptions import DataError, FormulaError, recorded_warnings
 from drift_formula.fitted.base import cluster_columns
 from drift_formula.fitting.options import Options
-from drift_formula.formula.expansion import DOT
-from drift_formula.formula.expressions import display
+from drift_formula.formula.expressions import display, factor_source, unquote
 from drift_formula.formula.spec import Formula
 
 IN_MEMORY = "Fit rows that fit in memory, such as data.sample(frac=0.01).compute()"
 
 
-def refuse_model(formula: Formula, time: str | None, weight_type: str, missing: str) -> None:
-    for what, why in _obstacles(formula, time, weight_type, missing):
+def refuse_model(
+    formula: Formula, time: str | None, weight_type: str, dotted: tuple[str, ...] = ()
+) -> None:
+    """Raise an error for the first obstacle. ``dotted`` has the columns that dot terms chose."""
+    for what, why in _obstacles(formula, time, weight_type, dotted):
         raise FormulaError(f"{what} cannot be fitted to a Dask frame: {why}. {IN_MEMORY}.")
 
 
 def _obstacles(
-    formula: Formula, time: str | None, weight_type: str, missing: str
+    formula: Formula, time: str | None, weight_type: str, dotted: tuple[str, ...]
 ) -> Iterator[tuple[str, str]]:
     if (model := formula.model) is not None and model.accepts.partitions_refusal:
         yield model.name, model.accepts.partitions_refusal
@@ -29,15 +31,14 @@ def _obstacles(
         yield formula.response.label, "fit each cause by itself, as Surv(time, status == 1)"
     for spec in formula.special:
         if not spec.traits.sums:
-            yield spec.label, "it needs more of the rows than their sums"
-        if DOT in spec.arguments:
-            yield spec.label, "it chooses terms by reading whole columns, so write each term out"
+            why = "it needs more of the rows than their sums"
+            if spec.traits.random and unquote(name := factor_source(spec.arguments[0])) in dotted:
+                why += f". A dot term chose it for its many levels. To leave it out, write - {name}"
+            yield spec.label, why
         if spec.numeric_by:
             yield spec.label, "by= must be a factor there"
     if time is not None:
         yield "time=", "partitions have no order"
-    if missing == "keep":
-        yield 'missing="keep"', "fill the gaps, and add a column that marks them"
     if weight_type == "sampling":
         yield 'weight_type="sampling"', 'for a sandwich, use frequencies and cov_type="HC0"'
 
@@ -65,7 +66,7 @@ def require_row_by_row(sample: Sample) -> None:
     if not any(map(callable, encoder.context.values())):
         return
     columns = (_numbers(encoder.column_values(sample.frame, name)) for name in encoder.schema)
-    ends = {end(values[rows.kept]) for values in columns for end in (np.argmin, np.argmax)}
+    ends = {end(values[rows.kept]) for values in columns for end in (np.nanargmin, np.nanargmax)}
     for some in np.arange(0, len(rows), 3), *(np.full(2, end) for end in sorted(ends)):
         try:
             with recorded_warnings():

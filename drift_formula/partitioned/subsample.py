@@ -15,10 +15,11 @@ import pandas as pd
 
 from drift_formula import limits
 from drift_formula.data import Factor, Specification
-from drift_formula.data.model_frame import ModelFrame
+from drift_formula.data.model_frame import ModelFrame, Value
 from drift_formula.data.response import ResponseReader
 from drift_formula.data.selection import Selection, select_rows
 from drift_formula.formula.expressions import display
+from drift_formula.formula.spec import TermSpec
 from drift_formula.partitioned.chunks import Chunk, joined
 from drift_formula.terms.smooth import RESOLUTION
 
@@ -36,8 +37,17 @@ def usable(spec: Specification, chunk: Chunk) -> tuple[ModelFrame, Selection]:
     """Return the rows of a chunk that the fit uses."""
     table = spec.table(chunk.frame, spec.coding.states)
     columns = spec.reads(*(x for term in spec.formula.terms for x in term.inputs))
-    selection = select_rows(spec, table, columns, [], response=True)
-    return ModelFrame(table, selection.kept), selection
+    selection = select_rows(spec, table, () if spec.keeps_missing else columns, [], response=True)
+    return ModelFrame(table, selection.kept, keeps_missing=spec.keeps_missing), selection
+
+
+def inputs_of(spec: Specification, data: ModelFrame) -> dict[str, Value]:
+    """Return the value of each expression that a term reads."""
+    return {
+        x: data.factor(x) if x in term.grouping else data.value(x)
+        for term in spec.formula.terms
+        for x in term.inputs
+    }
 
 
 def hashed(values: np.ndarray | Factor) -> np.ndarray:
@@ -62,13 +72,12 @@ def keys_of(spec: Specification, data: ModelFrame, selection: Selection) -> tupl
     The subsample includes the extremes of those variables.
     """
     values = {name: data.select(data.table.column(name)) for name in spec.schema}
-    for term in spec.formula.terms:
-        for x in term.inputs:
-            value = data.factor(x) if x in term.grouping else data.value(x)
-            if isinstance(value, Factor | np.ndarray):
-                values[display(x)] = value
+    for x, value in inputs_of(spec, data).items():
+        values |= {display(x): value} if isinstance(value, Factor | np.ndarray) else {}
     groups = {name: hashed(v) for name, v in values.items() if isinstance(v, Factor)}
     numbers = {name: v.astype(float) for name, v in values.items() if not isinstance(v, Factor)}
+    for term in spec.formula.terms if spec.keeps_missing else ():
+        _add_patterns(term, data, groups, numbers)
     numbers |= {} if spec.weights is None else {_WEIGHT: selection.weights}
     outcome, label = selection.outcome, spec.formula.response.label
     assert outcome is not None
@@ -87,6 +96,25 @@ def keys_of(spec: Specification, data: ModelFrame, selection: Selection) -> tupl
         )
     strata = [groups[display(x)] for s in spec.special if s.traits.stratifies for x in s.arguments]
     return groups | {f"the kinds of {label}": _combined([kinds, *strata])}, numbers
+
+
+def _add_patterns(term: TermSpec, data: ModelFrame, groups: Keys, numbers: Keys) -> None:
+    """Add the keys by which the subsample has each pattern of missing values in a term's columns.
+
+    A few rows give a pattern its coefficient. A smooth term of several variables also learns a
+    basis from each pattern, and so needs a sample of it with its extremes.
+    """
+    if not (names := data.table.reads(*term.inputs)):
+        return
+    missing = [data.select(data.table.missing([name])) for name in names]
+    numbers[f" gaps in {names}"] = pattern = 2.0 ** np.arange(len(names)) @ np.array(missing)
+    if term.traits.reads == "indicators" and len(term.inputs) > 1:
+        levels = [groups[display(x)] for x in term.grouping]
+        groups[f"the missing values of {term.label}"] = _combined([hashed(pattern), *levels])
+        for x in (display(x) for x in term.arguments if display(x) in numbers):
+            for complete in True, False:
+                inside = (pattern == 0) == complete
+                numbers[f" {x} {complete} {names}"] = np.where(inside, numbers[x], np.nan)
 
 
 def _low_tail(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

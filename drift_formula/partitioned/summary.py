@@ -21,11 +21,12 @@ from drift_formula.fitting.checks.data_quality import count_observations
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.inference.likelihood_ratio import fingerprints
 from drift_formula.partitioned.chunks import Chunk
-from drift_formula.partitioned.pieces import Binner, Key, Piece
+from drift_formula.partitioned.pieces import Binner, Key, Piece, terms_of
 from drift_formula.partitioned.subsample import hashed
-from drift_formula.partitioned.tallies import Tally
+from drift_formula.partitioned.tallies import Tallies, Tally
 from drift_formula.terms.linear import Linear
 from drift_formula.terms.radial import Radial
+from drift_formula.terms.shrunk import Shrunk
 from drift_formula.terms.smooth import Smooth
 
 
@@ -56,7 +57,7 @@ class PartitionSummary(NamedTuple):
     grids, responses
         The sums of each smooth term's grid, and those of the family's `ResponseStorage`.
     moments : dict
-        The weighted sums of each linear term's columns, and of their squares.
+        The weighted sums of each linear or shrunk term's columns, and of their squares.
     offsets : dict
         The weighted sum of each offset.
     nodes, masks : dict
@@ -87,6 +88,7 @@ class PartitionSummariser:
     encoder: Encoder
     binner: Binner
     linear: dict[Key, Linear]
+    shrunk: dict[Key, Shrunk]
     views: dict[str, TermView]
     delayed_entry: bool
     groups: str | None
@@ -99,11 +101,11 @@ class PartitionSummariser:
         design: ModelDesign,
         views: dict[str, TermView],
         groups: str | None,
-        tallies: dict[str, Tally],
+        tallies: Tallies,
     ) -> "PartitionSummariser":
-        linear = {(p.part, p.position): p.term for p in design.layout if isinstance(p.term, Linear)}
+        terms = terms_of(design, Linear), terms_of(design, Shrunk)
         binner, delayed = Binner.of(design, tallies), sample.rows.outcomes.entry is not None
-        return cls(sample.encoder, binner, linear, views, delayed, groups, design.layout.size)
+        return cls(sample.encoder, binner, *terms, views, delayed, groups, design.layout.size)
 
     def with_clusters(self, piece: Piece, chunk: Chunk, rows: Dataset) -> Piece:
         """Return the piece with its rows' clusters, if the fit has any."""
@@ -121,7 +123,7 @@ class PartitionSummariser:
         piece = self.with_clusters(piece, chunk, rows)
         sample = Sample(chunk.frame, self.encoder, rows)
         response, weights, moments = rows.outcomes, real(rows.weights), {}
-        for key, term in self.linear.items():
+        for key, term in (self.linear | self.shrunk).items():
             columns = term.columns(rows)
             squares = replace(columns, table=None if columns.table is None else columns.table**2)
             both = DesignMatrix((columns, squares), weights).transposed_times(weights)
@@ -180,6 +182,9 @@ def centred(
                 spread = term.spread * sd.where((sd > 1e-7) & numeric, 1.0)
                 term = replace(term, centre=term.centre + term.spread * mean, spread=spread)
                 design = design.with_block(placed, term.on(rows))
+        elif isinstance(term, Shrunk) and term.centre is not None:
+            centre = term.centre + real(summary.moments[key][0]) / total
+            design = design.with_block(placed, replace(term, centre=centre).on(rows))
     bare = dict(design.bare)
     for part in parts:
         offset = sum(summary.offsets[x] for x in bare[part].offsets)

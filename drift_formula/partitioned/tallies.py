@@ -75,6 +75,10 @@ class Tally:
         return self.sums[1]
 
 
+# The tally of each variable of a surface, by all its variables and that one.
+Tallies = dict[tuple[tuple[str, ...], str], Tally]
+
+
 def _in_order(bits: np.ndarray) -> np.ndarray:
     """Map the bits of floats to integers in the same order. The map is its own inverse."""
     return bits ^ ((bits >> 63) & np.iinfo(np.int64).max)

@@ -19,18 +19,18 @@ from drift_formula.partitioned.passes import Passes
 from drift_formula.partitioned.subsample import usable
 from drift_formula.partitioned.tallies import CELLS, Range, Tally
 
-# A call, and the response's argument that holds it, or None if a term does.
-Calls = dict[str, tuple[ast.Call, str | None]]
+# A call, the expression that holds it, and whether that is an argument of the response.
+Calls = dict[str, tuple[ast.Call, str, bool]]
 
 
 def with_states(spec: Specification, parts: Any, session: Passes) -> Specification:
     """Return the specification with all stateful calls learnt, in a pass per level of nesting."""
-    places: list[tuple[str, str | None]] = [(x, x) for x in spec.formula.response.arguments]
-    places += [(x, None) for term in spec.formula.terms for x in term.inputs]
+    places = [(x, True) for x in spec.formula.response.arguments]
+    places += [(x, False) for term in spec.formula.terms for x in term.inputs]
     left: Calls = {}
-    for expression, place in places:
+    for expression, in_response in places:
         for call in _stateful(parse_expression(expression), spec):
-            left.setdefault(ast.unparse(call), (call, place))
+            left.setdefault(ast.unparse(call), (call, expression, in_response))
     while left:
         ready = {
             key: found
@@ -58,8 +58,10 @@ def _stateful(tree: ast.expr, spec: Specification) -> Iterator[ast.Call]:
 
 def _tallies(spec: Specification, calls: Calls, chunk: Chunk) -> dict[str, tuple[Tally, Range]]:
     data, found = usable(spec, chunk)[0], {}
-    for key, (call, place) in calls.items():
-        rows = data if place is None else ModelFrame.complete(data.table, place)
+    for key, (call, expression, in_response) in calls.items():
+        rows = ModelFrame.complete(data.table, expression)
+        if not in_response:
+            rows = replace(rows, kept=rows.kept[np.isin(rows.kept, data.kept)])
         if len(rows.kept):
             x = rows.numbers(ast.unparse(functions.read_transform_call(call, spec.context)[0]))
             found[key] = Tally.of(x, np.ones(len(x))), Range.of(x)

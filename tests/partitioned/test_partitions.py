@@ -52,12 +52,11 @@ def unread(data):
                 "varying(x)",
                 "joint(x)",
                 "interactions(2)",
-                "nb(.)",
+                "deep(.)",
             )
         ],
         ("y | lags(y, 2) ~ normal", {}, "lags"),
         ("y ~ x", {"time": "v"}, "time="),
-        ("y ~ x", {"missing": "keep"}, "missing="),
         ("y ~ x", {"weights": "w", "weight_type": "sampling"}, "sampling"),
         ("y ~ x + nope", {}, "no column 'nope'"),
         ("y ~ x", {"weights": "nope"}, "no column 'nope'"),
