@@ -203,7 +203,7 @@ def read(
     }
     spec = given(specified(joined(rows, examples)), spec.coding.states | means)
     warn_if_most_are_missing(drawn.dropped, drawn.gaps, int(drawn.weights[0]), spec.keeps_missing)
-    drawn = drawn._replace(chosen=None, frequent=None)
+    drawn = Drawn(*drawn[:-2])  # without the rows, and the counts that chose them
     rows = rows.drop(columns=[name for name in names if name not in spec.schema])
     source = Source(frame, spec, drawn, rows, expansions[expansions > 0])
     require_row_by_row(source.sample)
