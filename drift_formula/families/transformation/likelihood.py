@@ -252,8 +252,9 @@ class Censored(Likelihood):
         for rows, side in (above, -1), (below, 1):
             if len(rows):
                 bound("first", rows, _pick(mass, rows), side)
-        if len(between):
+        if "rise" in z:  # which other rows than these may need
             information["first", "rise"] = torch.zeros_like(mass)
+        if len(between):
             interval = (_pick(values, between) for values in (z["first"], z["rise"], mass))
             slopes, curvatures = _by_interval(base, *interval)
             for name, values in slopes.items():
