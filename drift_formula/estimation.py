@@ -22,7 +22,7 @@ from drift_formula.fitted.lazy import Lazy
 from drift_formula.fitted.model import FittedModel, of_cause
 from drift_formula.fitted.views import describe_terms
 from drift_formula.fitting.build_design import build_design
-from drift_formula.fitting.checks.autocorrelation import autocorrelation
+from drift_formula.fitting.checks.autocorrelation import autocorrelation, grouped
 from drift_formula.fitting.checks.boundaries import fix_degenerate, hold_boundaries
 from drift_formula.fitting.checks.convergence import (
     convergence_problem,
@@ -31,9 +31,11 @@ from drift_formula.fitting.checks.convergence import (
 )
 from drift_formula.fitting.checks.data_quality import (
     count_observations,
+    level_terms,
     lonely_levels,
     stray_values,
     trends_with_fixed_lags,
+    units_by_level,
     unlogged_offset,
     without_residuals,
 )
@@ -94,6 +96,12 @@ class TrainingRows(Protocol):
     def design(self) -> tuple[ModelDesign, torch.Generator]:
         """Return a design whose objective sums over all rows, and the generator to go on with."""
 
+    def autocorrelated(self, design: ModelDesign, found: Estimate) -> Iterator[str]:
+        """Yield any warning of `autocorrelation`, if the rows have times."""
+
+    def lonely(self, design: ModelDesign) -> Iterator[str]:
+        """Yield the warnings of `lonely_levels`."""
+
     def totals(self, fitted: FittedModel, design: ModelDesign) -> Totals:
         """Return the sums over all rows that the checks need. The design is not used after this."""
 
@@ -115,6 +123,17 @@ class RowsInMemory:
         reml = integrates and self.options.reml is not False
         design = build_design(self.sample, generator, device, integrates, reml, integrates)
         return design, generator
+
+    def autocorrelated(self, design: ModelDesign, found: Estimate) -> Iterator[str]:
+        if (periods := self.dependence.periods) is not None:
+            timed = location_totals(design.independent(found.theta), found, None)[1], periods
+            yield from autocorrelation(*timed, grouped(*timed, self.sample), self.sample.encoder)
+
+    def lonely(self, design: ModelDesign) -> Iterator[str]:
+        rows, clusters = self.sample.rows, self.dependence.clusters
+        for name in clusters or [""]:
+            units = units_by_level(level_terms(rows), rows, clusters.get(name))
+            yield from lonely_levels(name if clusters else None, units)
 
     def totals(self, fitted: FittedModel, design: ModelDesign) -> Totals:
         return Totals.of(fitted, design)
@@ -218,8 +237,8 @@ def fit_rows(
     elif middle and fitted.family.support.steps:
         fitted, steps = with_clustered_baseline(fitted, design, dependence, middle, influences)
 
-    if sandwich and design.in_memory:
-        warnings += lonely_levels(sample.rows, dependence)
+    if sandwich:
+        warnings += rows.lonely(design)
     warnings += fitted.warnings
     totals = rows.totals(fitted, design)
     del design  # to free its memory for the remaining checks
@@ -283,10 +302,9 @@ def _with_covariance(
 
     tests = lazy_term_tests(fitted, design, found, dependence, covariance, meat, added)
 
-    warnings, periods = [*dependence.warnings(options.use_correction)], dependence.periods
-    if periods is not None and not (dependence.serial or dependence.clusters):
-        residuals = location_totals(design.independent(found.theta), found, None)[1]
-        warnings += autocorrelation(residuals, periods, rows.sample)
+    warnings = [*dependence.warnings(options.use_correction)]
+    if not (dependence.serial or dependence.clusters):
+        warnings += rows.autocorrelated(design, found)
     if meat is not None:
         warnings += without_residuals(fitted)
     warnings += rounded_standard_errors(design, found)

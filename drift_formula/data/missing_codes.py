@@ -16,7 +16,7 @@ _CODE = re.compile(r"-?(9|9[78]|9{2,}[6-9]?(\.9+)?|7{3,}|8{3,})|-(1|7+|8+)")
 # The most codes at one end of a column: refused, unknown, not asked and not applicable.
 _MOST_CODES = 4
 # The tail of a distribution seldom ends in this many equal values.
-_REPEATED = 3
+REPEATED = 3
 
 
 def missing_codes(sample: Sample, terms: bool = True) -> Iterator[str]:
@@ -70,7 +70,7 @@ def _negative_codes(distinct: np.ndarray, counts: np.ndarray) -> list[float]:
         return []
     step = np.diff(rest).min() if len(rest) > 1 else max(rest[0], 1)
     codes = negative[rest[0] - negative > 3 * step]
-    return codes.tolist() if counts[: len(codes)].sum() >= _REPEATED else []
+    return codes.tolist() if counts[: len(codes)].sum() >= REPEATED else []
 
 
 def _outer_codes(distinct: np.ndarray, counts: np.ndarray) -> list[float]:
@@ -107,7 +107,7 @@ def _stand_apart(codes: np.ndarray, count: int, rest: np.ndarray) -> bool:
     if len(rest) < 2:
         return False
     gap, width = np.abs(np.subtract.outer(codes, rest[[0, -1]])).min(), np.ptp(rest)
-    least = width / 4 * (4 if count < _REPEATED else 1) * (4 if 9 in codes else 1)
+    least = width / 4 * (4 if count < REPEATED else 1) * (4 if 9 in codes else 1)
     return bool(gap >= least and gap > 3 * np.median(np.diff(rest)))
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from drift_formula.data import as_frame
 from drift_formula.data.columns import PLACE
+from drift_formula.data.series import TIME_INDEXES
 from drift_formula.data.table import raw_column
 from drift_formula.engine.row_sum import BATCH
 from drift_formula.exceptions import DataError
@@ -109,6 +110,11 @@ def located(rows: pd.DataFrame) -> pd.DataFrame:
     """Return the rows indexed by partition, position and label, which is how errors name them."""
     index = pd.MultiIndex.from_arrays([rows[name] for name in _PLACE], names=PLACE)
     return rows.drop(columns=_PLACE).set_axis(index)
+
+
+def has_times(rows: pd.DataFrame) -> bool:
+    """Return whether the labels of some `located` rows are times."""
+    return isinstance(rows.index.get_level_values(-1), TIME_INDEXES)
 
 
 @dataclass(frozen=True)

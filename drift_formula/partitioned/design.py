@@ -121,7 +121,7 @@ def _unbinned(
     """Return a chunk's piece with the correction for binning, which is small enough for float32."""
     if not len(rows := summariser.encoder.encode(chunk.frame, response=True)):
         return None
-    piece = summariser.with_clusters(summariser.binner.piece(rows)[0], chunk, rows)
+    piece = summariser.with_units(summariser.binner.piece(rows)[0], chunk, rows)
     span = assembler.template.layout.span
     seen, within = assembler.row_sum(piece).eta(theta), {}
     for part in {part for part, _ in piece.cells}:

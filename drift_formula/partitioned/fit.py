@@ -1,8 +1,9 @@
 """The rows of a Dask frame as `TrainingRows`, and the fit to them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from drift_formula.data import Encoder, Sample
 from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.table import has_column, not_found
 from drift_formula.engine.design.quantile_scale import EXACT_ROWS
+from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.estimation import estimate, fit_rows, warned
 from drift_formula.exceptions import DataError
 from drift_formula.families.family import Family
@@ -26,7 +28,8 @@ from drift_formula.fitting.covariance.dependence import Dependence, require_seve
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.options import Options
 from drift_formula.fitting.stages.newton import fit_by_newton
-from drift_formula.partitioned.chunks import Chunk, joined, located
+from drift_formula.partitioned import checks
+from drift_formula.partitioned.chunks import Chunk, has_times, joined, located
 from drift_formula.partitioned.design import Store, SummedDesign, require_same
 from drift_formula.partitioned.passes import Passes, passes
 from drift_formula.partitioned.reading import Source, columns_of
@@ -54,7 +57,8 @@ def estimate_by_sums(source: Source, options: Options, progress: bool | None) ->
         encoder = source.sample.encoder
         rows = session.total(source.parts(*groups), partial(_kept, encoder), merge=joined)
     require_same(source.count, 0 if rows is None else len(rows))
-    sample = Sample.restored(located(rows), encoder)
+    rows = located(rows)
+    sample = Sample.restored(rows.droplevel([0, 1]) if has_times(rows) else rows, encoder)
     fitted = estimate(sample, options, progress)
     llf = _fit_sums(fitted, encoder, Chunk(sample.frame, 0, 0))[0] + fitted.llf_shortfall
     return replace(fitted.with_training(None), llf=llf, partitions=source.frame)
@@ -88,6 +92,12 @@ class PartitionedRows:
 
     def design(self) -> tuple[ModelDesign, torch.Generator]:
         return self._design, self._generator
+
+    def autocorrelated(self, design: ModelDesign, found: Estimate) -> Iterator[str]:
+        return checks.autocorrelated(cast(SummedDesign, design), found.theta, self.sample.encoder)
+
+    def lonely(self, design: ModelDesign) -> Iterator[str]:
+        return checks.lonely(cast(SummedDesign, design))
 
     def totals(self, fitted: FittedModel, design: ModelDesign) -> Totals:
         store, exact = self._store, self._store.summary.exact

@@ -48,6 +48,8 @@ class Piece:
         For each part, the exact linear predictor less the binned one, if the difference matters.
     clusters : tuple, optional
         The hashes of the chunk's cluster labels, and each row's position among them.
+    times : tuple, optional
+        With an index of times, each row's as an integer, and its number in each grouping column.
     """
 
     rows: Dataset
@@ -56,6 +58,7 @@ class Piece:
     responses: Any
     within: dict[str, Tensor] = field(default_factory=dict)
     clusters: tuple[np.ndarray, Tensor] | None = None
+    times: tuple[np.ndarray, dict[str, np.ndarray]] | None = None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ import pandas as pd
 
 from drift_formula import limits
 from drift_formula.data import Factor, Specification
+from drift_formula.data.missing_codes import REPEATED
 from drift_formula.data.model_frame import ModelFrame, Value
 from drift_formula.data.response import ResponseReader
 from drift_formula.data.selection import Selection, select_rows
@@ -120,8 +121,8 @@ def _add_patterns(term: TermSpec, data: ModelFrame, groups: Keys, numbers: Keys)
 def _low_tail(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return three sets of positions among the lowest values.
 
-    They are the lowest rows, those of them that tie with no row outside that set, and the first row
-    with each of the lowest distinct values.
+    They are the lowest rows, those of them that tie with no row outside that set, and the first
+    rows with each of the lowest distinct values: enough to show a code for missing values.
     """
     values = np.where(np.isfinite(values), values, np.inf)
     some = np.argpartition(values, min(4 * TAIL, len(values) - 1))[: 4 * TAIL + 1]
@@ -130,7 +131,17 @@ def _low_tail(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if len(distinct := np.unique(values[some])) < TAIL:
         distinct = np.sort(pd.unique(values))
     low = np.flatnonzero(values <= distinct[:TAIL][-1])
-    return some[: TAIL + 1], sure, low[~pd.Series(values[low]).duplicated().to_numpy()]
+    ranks = _ranks_within(pd.factorize(values[low])[0])
+    return some[: TAIL + 1], sure, low[ranks < REPEATED]
+
+
+def _ranks_within(codes: np.ndarray) -> np.ndarray:
+    """Return how many earlier rows have each row's code."""
+    # Short integers are sorted by radix, in linear time.
+    order = np.argsort(codes.astype(np.min_scalar_type(codes.max(initial=0))), kind="stable")
+    counts, ranks = np.bincount(codes), np.empty(len(codes), dtype=int)
+    ranks[order] = np.arange(len(codes)) - np.repeat(counts.cumsum() - counts, counts)
+    return ranks
 
 
 @dataclass(frozen=True)
@@ -203,8 +214,7 @@ class Subsample:
             codes, levels = pd.factorize(labels)
             if len(levels) > 2 * limits.MAX_COEFFICIENTS:
                 limits.check_coefficients(len(levels), f"{name} (at least {len(levels):,} levels)")
-            ranks = pd.Series(codes).groupby(codes, sort=False).cumcount().to_numpy()
-            yield codes, ranks, max(SUBSAMPLE_ROWS // (2 * len(levels)), LEVEL_ROWS)
+            yield codes, _ranks_within(codes), max(SUBSAMPLE_ROWS // (2 * len(levels)), LEVEL_ROWS)
 
     def _tails(self) -> np.ndarray:
         """Return the three sets of `_low_tail` as masks, over both ends of every variable."""

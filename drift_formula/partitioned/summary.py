@@ -1,6 +1,7 @@
 """The sums over all rows that centre the terms and describe the data."""
 
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,19 +9,21 @@ import pandas as pd
 import torch
 
 from drift_formula import limits
-from drift_formula.data import Dataset, Encoder, Sample
+from drift_formula.data import Dataset, Encoder, Factor, Sample
 from drift_formula.data.columns import refuse_rows, to_factor
 from drift_formula.data.notes import describe_reference
+from drift_formula.engine.design.layout import written_part
 from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.design.quantile_scale import OccupiedCells
 from drift_formula.engine.device import real, whole
 from drift_formula.exceptions import DataError
 from drift_formula.fitted.views import TermView, occupied_cells, tally_column
 from drift_formula.fitting.build_design import is_centred
+from drift_formula.fitting.checks.autocorrelation import grouping_columns
 from drift_formula.fitting.checks.data_quality import count_observations
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.inference.likelihood_ratio import fingerprints
-from drift_formula.partitioned.chunks import Chunk
+from drift_formula.partitioned.chunks import Chunk, has_times
 from drift_formula.partitioned.pieces import Binner, Key, Piece, terms_of
 from drift_formula.partitioned.subsample import hashed
 from drift_formula.partitioned.tallies import Tallies, Tally
@@ -83,7 +86,11 @@ class PartitionSummary(NamedTuple):
 
 @dataclass(frozen=True)
 class PartitionSummariser:
-    """Turns a chunk into a `Piece` and its summary. ``groups`` is any column of clusters."""
+    """Turns a chunk into a `Piece` and its summary.
+
+    ``groups`` is any column of clusters. Without one, and if the index holds times, ``timed`` has
+    the `grouping_columns`.
+    """
 
     encoder: Encoder
     binner: Binner
@@ -92,6 +99,7 @@ class PartitionSummariser:
     views: dict[str, TermView]
     delayed_entry: bool
     groups: str | None
+    timed: list[str] | None
     width: int
 
     @classmethod
@@ -105,10 +113,20 @@ class PartitionSummariser:
     ) -> "PartitionSummariser":
         terms = terms_of(design, Linear), terms_of(design, Shrunk)
         binner, delayed = Binner.of(design, tallies), sample.rows.outcomes.entry is not None
-        return cls(sample.encoder, binner, *terms, views, delayed, groups, design.layout.size)
+        timed = grouping_columns(sample) if groups is None and has_times(sample.frame) else None
+        width = design.layout.size
+        return cls(sample.encoder, binner, *terms, views, delayed, groups, timed, width)
 
-    def with_clusters(self, piece: Piece, chunk: Chunk, rows: Dataset) -> Piece:
-        """Return the piece with its rows' clusters, if the fit has any."""
+    def with_units(self, piece: Piece, chunk: Chunk, rows: Dataset) -> Piece:
+        """Return the piece with its rows' clusters or times, if the fit has any."""
+        if self.timed is not None:
+            numbers = {}
+            for name in self.timed:
+                values = self.encoder.column_values(chunk.frame, name)[rows.kept]
+                if isinstance(values, Factor):
+                    values = np.where(values.codes < 0, np.nan, values.codes)
+                numbers[name] = values
+            return replace(piece, times=(chunk.frame.index.asi8[rows.kept], numbers))  # type: ignore[attr-defined]
         if self.groups is None:
             return piece
         values = to_factor(chunk.frame[self.groups])[rows.kept]
@@ -120,7 +138,7 @@ class PartitionSummariser:
     def summarise(self, chunk: Chunk, rows: Dataset) -> tuple[Piece, PartitionSummary]:
         """Return the piece that the worker keeps of a chunk's encoded rows, and their summary."""
         piece, grids, responses = self.binner.piece(rows)
-        piece = self.with_clusters(piece, chunk, rows)
+        piece = self.with_units(piece, chunk, rows)
         sample = Sample(chunk.frame, self.encoder, rows)
         response, weights, moments = rows.outcomes, real(rows.weights), {}
         for key, term in (self.linear | self.shrunk).items():
@@ -165,7 +183,8 @@ def centred(
 ) -> ModelDesign:
     """Return the design of the subsample, with its terms and offsets centred over all rows."""
     rows, total, binner = design.rows, summary.kinds["Observations"], summariser.binner
-    parts = [part for part in design.blocks if is_centred(design.family, summariser.encoder, part)]
+    centres = partial(is_centred, design.family, summariser.encoder)
+    parts = [part for part in design.blocks if centres(written_part(part))]
     for placed in design.layout:
         key, term = (placed.part, placed.position), placed.term
         if isinstance(term, Smooth):
@@ -176,7 +195,7 @@ def centred(
             design = design.with_block(placed, term.on_bins(bins))
         elif isinstance(term, Linear):
             mean, square = real(summary.moments[key]) / total
-            numeric = next(b.numeric for b in rows.linear[placed.part] if b.label == term.label)
+            numeric = next(b.numeric for b in rows.linear[term.part] if b.label == term.label)
             if term.centre.any() or (numeric and placed.part in parts):
                 sd = (square - mean**2).sqrt().nan_to_num()
                 spread = term.spread * sd.where((sd > 1e-7) & numeric, 1.0)

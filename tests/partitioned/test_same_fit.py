@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from drift_formula import drift
+from drift_formula import drift, load
 from drift_formula.families.transformation import flow_design
 
 from .comparison import assert_close, both, fitted
@@ -43,6 +43,23 @@ def test_penalised_fits_agree(data, formula, options, given):
     term = theirs.term_tests().filter(like="(x", axis=0).index[0]
     a, b = (results.partial_effect(term, data[:300]) for results in (ours, theirs))
     assert ((a.effect - b.effect) / b.se).abs().mean() < 0.25
+
+
+def test_unordered_classes_agree(data, tmp_path):
+    ours, theirs = both(
+        "g | s(x) + v ~ multinomial", data.assign(g="class " + data.grade.astype(str))
+    )
+    assert_close(ours, theirs, 0.1)
+    np.testing.assert_allclose(ours.predict(data[:300]), theirs.predict(data[:300]), atol=0.005)
+    ours.save(tmp_path / "model.drift")
+    saved = load(tmp_path / "model.drift")
+    np.testing.assert_allclose(saved.predict(data[:300]), ours.predict(data[:300]), atol=1e-5)
+
+
+def test_tied_times_are_read_as_intervals(data):
+    """Some rows are intervals, and a part of the rows may have none of them."""
+    ours, theirs = both("Surv(time, event) | x ~ cox", data.assign(time=np.ceil(data.time)))
+    assert_close(ours, theirs, 0.1)
 
 
 def test_regions_beside_a_surface_have_the_effects_of_a_fit_in_memory(data):

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Dataset, Sample
+from drift_formula.data.dataset import LinearBlock
 from drift_formula.data.missing_codes import codes_in
 from drift_formula.distributions.parameters import LOG
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.fitted.model import FittedModel
-from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spelling import listing
 from drift_formula.terms.smooth import Smooth
@@ -19,6 +19,8 @@ from drift_formula.terms.smooth import Smooth
 _FAR = 0.5
 _NO_LOG = 30.0  # the log of 1e13, which is more than any exposure in people, days or metres
 _STRAY = 1000  # a gap in widths of the other values, which then have a millionth of the variance
+
+TermKey = tuple[str, str]  # a linear term's part and label
 
 
 def count_observations(sample: Sample) -> dict[str, float]:
@@ -60,32 +62,54 @@ def unlogged_offset(fit: FittedModel) -> Iterator[str]:
         )
 
 
-def lonely_levels(rows: Dataset, dependence: Dependence) -> Iterator[str]:
+def _blocks(rows: Dataset) -> dict[TermKey, LinearBlock]:
+    return {(part, block.label): block for part in rows.linear for block in rows.linear[part]}
+
+
+def level_terms(rows: Dataset) -> dict[TermKey, float | None]:
+    """Return the linear terms that have levels, each with its higher value if it has two."""
+    found = dict[TermKey, float | None]()
+    for key, block in _blocks(rows).items():
+        if block.codes is not None:
+            found[key] = None
+        elif len(block.names) == 1:
+            column = block.dense()[:, 0]
+            if ((column == column.max()) | (column == column.min())).all():
+                found[key] = column.max()
+    return found
+
+
+def units_by_level(
+    terms: dict[TermKey, float | None], rows: Dataset, clusters: np.ndarray | None
+) -> dict[TermKey, pd.DataFrame]:
+    """Return for each level of the `level_terms` its number of rows and its range of clusters."""
+    blocks = _blocks(rows)
+    units, found = pd.Series(np.zeros(len(rows)) if clusters is None else clusters), {}
+    for key, high in terms.items():
+        levels = blocks[key].codes if high is None else blocks[key].dense()[:, 0] == high
+        found[key] = units.groupby(np.asarray(levels)).agg(["size", "min", "max"])
+    return found
+
+
+def lonely_levels(column: str | None, units: dict[TermKey, pd.DataFrame]) -> Iterator[str]:
     """Warn of a factor level with one row or cluster, whose noise a sandwich cannot see.
 
-    Such a level fits its unit exactly. A factor with a level for every cluster is passed over,
-    because those coefficients are nuisance parameters.
+    ``units`` are the `units_by_level` for this ``column`` of clusters, if there is one. Such a
+    level fits its unit exactly. A factor with a level for every cluster is passed over, because
+    those coefficients are nuisance parameters.
     """
-    units = {f"cluster of {name!r}": codes for name, codes in dependence.clusters.items()}
-    for unit, codes in (units or {"row": np.arange(len(rows))}).items():
-        found = []
-        for block in (block for part in rows.linear.values() for block in part):
-            levels = block.codes
-            if levels is None and len(block.names) == 1:
-                column = block.dense()[:, 0]
-                highest = column == column.max()
-                levels = highest if (highest | (column == column.min())).all() else None
-            if levels is not None:
-                ends = pd.Series(codes).groupby(levels).agg(["min", "max"])
-                alone = ends["min"] == ends["max"]
-                if alone.any() and not alone.all():
-                    found.append(block.label)
-        if found:
-            yield (
-                f"Robust standard errors are far too small for a level that has only one {unit}, "
-                f"as in {listing(list(dict.fromkeys(found)))}. Merge or drop such levels, or use "
-                "their model-based standard errors."
-            )
+    found: dict[str, None] = {}
+    for (_, label), levels in units.items():
+        alone = levels["size"] == 1 if column is None else levels["min"] == levels["max"]
+        if alone.any() and not alone.all():
+            found[label] = None
+    if found:
+        unit = "row" if column is None else f"cluster of {column!r}"
+        yield (
+            f"Robust standard errors are far too small for a level that has only one {unit}, as "
+            f"in {listing(list(found))}. Merge or drop such levels, or use their model-based "
+            "standard errors."
+        )
 
 
 def stray_values(rows: Dataset) -> Iterator[str]:
