@@ -11,7 +11,6 @@ from torch import Tensor
 from drift_formula.engine.design.quantile_scale import Bins, QuantileScale
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.neural_network import Perceptron
-from drift_formula.flows.flow import tanh
 
 # A unit's prior standard deviation is its width to this power, which gives the spectrum of a cubic
 # smoothing spline.
@@ -38,11 +37,6 @@ def distance(u: Tensor, centres: Tensor, cyclic: bool) -> Tensor:
     return torch.sin(math.pi * gap) / math.pi if cyclic else gap
 
 
-def bump(gap: Tensor, widths: Tensor, reach: Tensor) -> Tensor:
-    """Return the difference of two tanh units that lie ``reach`` to either side of the centre."""
-    return (tanh((gap + reach) / widths) - tanh((gap - reach) / widths)) / 2
-
-
 @dataclass(frozen=True)
 class HiddenLayer(Basis):
     """The default basis of ``nb``: tanh units at several resolutions, few wide and many narrow."""
@@ -60,10 +54,15 @@ class HiddenLayer(Basis):
         return cls(centres, widths, amplitudes, quantile_scale.period is not None)
 
     def __call__(self, u: Tensor) -> Tensor:
-        if self.cyclic:
-            return bump(distance(u, self.centres, True), self.widths, self.widths)
-        # tanh(x) + 1 is twice the logistic function of 2x, and constants do not matter here.
         slopes = 2 / self.widths
+        if self.cyclic:
+            # A bump (tanh(x + 1) - tanh(x - 1)) / 2 is sinh 2 / (cosh 2x + cosh 2), where x is the
+            # `distance` in widths. The sine of a difference is a product of two matrices.
+            angles, centres = math.pi * u, math.pi * self.centres
+            turned = torch.stack([centres.cos(), -centres.sin()]) * (slopes / math.pi)
+            doubled = torch.stack([angles.sin(), angles.cos()], 1) @ turned
+            return math.sinh(2) / doubled.cosh().add_(math.cosh(2))
+        # tanh(x) + 1 is twice the logistic function of 2x, and constants do not matter here.
         return torch.addcmul(-self.centres * slopes, u[:, None], slopes).sigmoid_()
 
     def prior(self) -> Tensor:
