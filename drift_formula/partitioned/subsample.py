@@ -118,21 +118,22 @@ def _add_patterns(term: TermSpec, data: ModelFrame, groups: Keys, numbers: Keys)
                 numbers[f" {x} {complete} {names}"] = np.where(inside, numbers[x], np.nan)
 
 
-def _low_tail(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return three sets of positions among the lowest values.
+def _extremes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return three sets of positions at the two ends of the finite values.
 
-    They are the lowest rows, those of them that tie with no row outside that set, and the first
-    rows with each of the lowest distinct values: enough to show a code for missing values.
+    They are the outermost rows, those of them that tie with no row outside that set, and the first
+    rows with each of the outermost distinct values: enough to show a code for missing values.
     """
-    values = np.where(np.isfinite(values), values, np.inf)
-    some = np.argpartition(values, min(4 * TAIL, len(values) - 1))[: 4 * TAIL + 1]
-    some = some[np.argsort(values[some])]
-    sure = some[values[some] < (values[some[TAIL]] if len(some) > TAIL else np.inf)]
-    if len(distinct := np.unique(values[some])) < TAIL:
-        distinct = np.sort(pd.unique(values))
-    low = np.flatnonzero(values <= distinct[:TAIL][-1])
-    ranks = _ranks_within(pd.factorize(values[low])[0])
-    return some[: TAIL + 1], sure, low[ranks < REPEATED]
+    ordered = np.sort(values[finite := np.isfinite(values)])
+    if len(ordered) <= TAIL:
+        return (np.flatnonzero(finite),) * 3
+    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    low, high = ordered[[TAIL, -TAIL - 1]]
+    below, above = max(low, distinct[:TAIL][-1]), min(high, distinct[-TAIL:][0])
+    outer = np.flatnonzero(finite & ((values <= below) | (values >= above)))
+    ranks = _ranks_within(pd.factorize(values := values[outer])[0])
+    sure, bounding = (values < low) | (values > high), (values == low) | (values == high)
+    return outer[sure | bounding & (ranks <= TAIL)], outer[sure], outer[ranks < REPEATED]
 
 
 def _ranks_within(codes: np.ndarray) -> np.ndarray:
@@ -217,10 +218,10 @@ class Subsample:
             yield codes, _ranks_within(codes), max(SUBSAMPLE_ROWS // (2 * len(levels)), LEVEL_ROWS)
 
     def _tails(self) -> np.ndarray:
-        """Return the three sets of `_low_tail` as masks, over both ends of every variable."""
+        """Return the three sets of `_extremes` as masks, over all variables."""
         found = np.zeros((3, len(self.hashes)), dtype=bool)
-        for values in (sign * each for each in self.numbers.values() for sign in (1, -1)):
-            for mask, positions in zip(found, _low_tail(values), strict=True):
+        for values in self.numbers.values():
+            for mask, positions in zip(found, _extremes(values), strict=True):
                 mask[positions] = True
         return found
 
