@@ -97,11 +97,14 @@ class RowSum(Objective):
     def __len__(self) -> int:
         return len(self.weights)
 
-    @cached_property
+    @property
     def batches(self) -> tuple["RowSum", ...]:
-        return (
-            (self,) if len(self) <= BATCH else tuple(map(self.take, _even_slices(len(self), BATCH)))
-        )
+        # Were this cached, the reference cycle would keep the rows until a garbage collection.
+        return self._split or (self,)
+
+    @cached_property
+    def _split(self) -> tuple["RowSum", ...]:
+        return () if len(self) <= BATCH else tuple(map(self.take, _even_slices(len(self), BATCH)))
 
     @cached_property
     def _chunk_likelihoods(self) -> list[tuple[slice, Likelihood]]:

@@ -1,8 +1,10 @@
 """Checks, refusals and lazy answers."""
 
+import gc
 import pickle
 import subprocess
 import sys
+import weakref
 
 import dask
 import dask.dataframe as dd
@@ -16,6 +18,7 @@ from drift_formula import DataError, DataWarning, FormulaError, drift, limits, l
 from drift_formula.partitioned import tallies
 from drift_formula.partitioned.chunks import Packed, partitions
 from drift_formula.partitioned.passes import Passes
+from drift_formula.partitioned.pieces import Assembler
 
 pytestmark = pytest.mark.usefixtures("small_sample")
 
@@ -268,3 +271,19 @@ def test_results_are_merged_in_the_order_of_the_partitions(data):
 def test_importing_the_package_leaves_dask_out():
     code = "import sys, drift_formula; sys.exit('dask' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_the_objective_of_a_partition_is_freed_without_a_garbage_collection(data, monkeypatch):
+    made, original = [], Assembler.row_sum
+
+    def watched(*arguments):
+        made.append(weakref.ref(rows := original(*arguments)))
+        return rows
+
+    monkeypatch.setattr(Assembler, "row_sum", watched)
+    gc.disable()
+    try:
+        drift("Surv(time, event) | s(x) ~ cox", dd.from_pandas(data, 2)).fit()
+        assert made and all(each() is None for each in made)
+    finally:
+        gc.enable()
