@@ -12,6 +12,7 @@ import dask.dataframe as dd
 import joblib
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 from distributed import Client, LocalCluster
 
@@ -262,3 +263,21 @@ def test_workers_reuse_freed_memory_only_during_the_passes(client):
     with passes("Fitting", False):
         during = measured()
     assert during < measured() / 10
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="a setting of glibc")
+def test_a_crowded_worker_returns_freed_memory(spare_client):
+    def crowd():
+        from drift_formula.partitioned import allocator
+
+        allocator._CROWDED = 0
+
+    def fill():
+        """Free 400 MB below a block that stays, and return the memory in use before."""
+        blocks = [bytearray(b"x" * 2**22) for _ in range(100)]
+        return psutil.Process().memory_info().rss, os.getpid(), blocks[-1]
+
+    spare_client.run(crowd)
+    with passes("Fitting", False):
+        full, process, _ = (held := spare_client.submit(fill)).result()
+        assert soon(lambda: psutil.Process(process).memory_info().rss < full - 2e8), held

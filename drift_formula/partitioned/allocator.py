@@ -21,20 +21,36 @@ _SETTINGS = (
     ("MALLOC_TOP_PAD_", -2, 2**26),
     ("MALLOC_MMAP_THRESHOLD_", -3, 2**25),
 )
+# Dask spills data from this share of a worker's limit, and later pauses it. It counts freed memory
+# as used, so from here on that is returned to the system.
+_CROWDED = 0.6
+_INTERVAL = 100  # milliseconds between checks, as for Dask's own
 
 
-def _tune(reuse: bool) -> None:
-    """Let this process keep freed memory, or restore its settings and return that memory.
+def _tune(reuse: bool, dask_worker: Any) -> None:
+    """Let this worker keep freed memory, or restore its settings and return that memory.
 
     Without Dask's variable glibc adapts its thresholds, which it cannot be made to do again, so
     they are left alone.
     """
+    from tornado.ioloop import PeriodicCallback
+
     if _TRIM not in os.environ or platform.libc_ver()[0] != "glibc":
         return
-    libc = ctypes.CDLL(None)
+    libc, limit = ctypes.CDLL(None), dask_worker.memory_manager.memory_limit
     for variable, number, value in _SETTINGS:
         libc.mallopt(number, value if reuse else int(os.environ.get(variable, _GLIBC_DEFAULT)))
     libc.malloc_trim(0)
+
+    def relieve() -> None:
+        if dask_worker.monitor.get_process_memory() > _CROWDED * limit:
+            libc.malloc_trim(0)
+
+    if (running := dask_worker.periodic_callbacks.pop(__name__, None)) is not None:
+        running.stop()
+    if reuse and limit:
+        dask_worker.periodic_callbacks[__name__] = watch = PeriodicCallback(relieve, _INTERVAL)
+        watch.start()
 
 
 @contextmanager
