@@ -1,9 +1,10 @@
 """One model over Parquet files that are larger than the workers' memory.
 
-    python benchmarks/partitions.py [--rows 50000000] [--workers 1 2] [--memory 2GB]
+    python benchmarks/partitions.py [--rows 50000000] [--workers 1 2] [--memory 2GB] [--folder PATH]
 
 Up to 5,000,000 rows are also fitted in memory, to see how far the estimates differ.
-The files are simulated in a temporary folder, and deleted. Each cluster listens on loopback only.
+The files are simulated in a temporary folder and deleted, or kept under --folder for later runs.
+Each cluster listens on loopback only.
 """
 
 import argparse
@@ -94,6 +95,7 @@ def fit(folder: str, workers: int, memory: str) -> dict[str, object]:
         "fit() s": end - read,
         "passes": len(log),
         "Newton step s": np.median([seconds for seconds, _ in steps]),
+        "last pass s": log[-1][0],
         "a step's sums kB": max(size for _, size in steps) / 1e3,
         "all traffic between workers MB": moved / 1e6,
         "bytes held a row": held[0] / results.nobs,
@@ -129,9 +131,13 @@ if __name__ == "__main__":
     parser.add_argument("--rows", type=int, default=50_000_000)
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--memory", default="2GB")
+    parser.add_argument("--folder")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        write(folder, options.rows)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = str(Path(options.folder or temporary) / str(options.rows))
+        if len([*Path(folder).glob("*.parquet")]) < options.rows / FILE_ROWS:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            write(folder, options.rows)
         size = sum(path.stat().st_size for path in Path(folder).iterdir())
         print(f"{FORMULA}\n{size / 1e6:,.0f} MB of Parquet")
         for count in options.workers:
