@@ -60,7 +60,7 @@ def simulate(size: Size, seed: int = 0) -> pd.DataFrame:
         "x": x,
         "z": z,
         "a": a,
-        "g": g.astype(str),
+        "g": pd.Categorical.from_codes(g, [f"level {j}" for j in range(size.levels)]),
         "group": group,
         "matched": np.arange(n) // 4,
         "series": np.arange(n) // 100,
@@ -247,14 +247,15 @@ def time_call(call: str, case: Case, limit: float, profile: bool, reply: Any) ->
         profiler.runcall(CALLS[call], case) if profile else CALLS[call](case)
     except OutOfTime:
         outcome = "stopped"
-    except (AttributeError, ValueError) as refusal:
-        outcome = f"refused: {refusal}"
     except Exception as error:
-        outcome = f"failed: {error!r}"
+        # LoAIR's methods take fewer arguments.
+        fewer = TypeError if isinstance(case.results, LoairResults) else ValueError
+        refused = isinstance(error, (AttributeError, ValueError, fewer))
+        outcome = f"{'refused' if refused else 'failed'}: {error!r}"
     signal.setitimer(signal.ITIMER_PROF, 0)
     seconds = time.process_time() - start
     if profile:
-        pstats.Stats(profiler).sort_stats("cumulative").print_stats(40)
+        pstats.Stats(profiler).sort_stats("cumulative").print_stats(50)
     reply.put({"seconds": seconds, "outcome": outcome})
 
 

@@ -9,7 +9,11 @@ from torch.nn.functional import logsigmoid
 
 from drift_formula.distributions.parameters import LOG, LOGIT, STRONG, Parameter
 from drift_formula.distributions.parametric import ParametricDistribution
-from drift_formula.distributions.special_functions import log_shape_information, stirling_remainder
+from drift_formula.distributions.special_functions import (
+    beta_tails,
+    log_shape_information,
+    stirling_remainder,
+)
 from drift_formula.distributions.support import UnitInterval
 from drift_formula.engine.row_sum import Pairs, Predictors
 
@@ -55,7 +59,7 @@ class Beta(ParametricDistribution):
     def tails(self, y: Tensor, eta: Predictors) -> tuple[np.ndarray, np.ndarray]:
         eta = eta | {"scale": eta["scale"].clamp(min=-25)}  # past which betainc loses its digits
         a, b, _ = (each.numpy() for each in shapes(eta))
-        return special.betainc(a, b, y.numpy()), special.betainc(b, a, 1 - y.numpy())
+        return beta_tails(a, b, y.numpy(), 1 - y.numpy())
 
     def moments(self, eta: Predictors) -> tuple[Tensor, Tensor]:
         mean = eta["location"].sigmoid()

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import special
 from torch import Tensor
 
 from drift_formula.distributions.parameters import LOCATION, SCALE, Parameter
 from drift_formula.distributions.parametric import ParametricDistribution
+from drift_formula.distributions.special_functions import beta_tails
 from drift_formula.distributions.standard import BASES
 from drift_formula.engine.row_sum import Pairs, Predictors
 from drift_formula.exceptions import DataError
@@ -66,7 +66,7 @@ class Binomial(Successes):
     def tails(self, y: Tensor, eta: Predictors) -> tuple[np.ndarray, np.ndarray]:
         success, failure = (logs.exp().numpy() for logs in self._log_probabilities(eta))
         above, rest = y.numpy() + 1, (eta["trials"] - y).numpy()
-        return special.betainc(rest, above, failure), special.betainc(above, rest, success)
+        return beta_tails(rest, above, failure, success)
 
     def moments(self, eta: Predictors) -> tuple[Tensor, Tensor]:
         success, failure = self._log_probabilities(eta)

@@ -3,12 +3,15 @@
 import math
 
 import numpy as np
-from scipy import special
 from torch import Tensor
 
 from drift_formula.distributions.parameters import LOG, STRONG, Parameter
 from drift_formula.distributions.parametric import ParametricDistribution
-from drift_formula.distributions.special_functions import log_shape_information, stirling_remainder
+from drift_formula.distributions.special_functions import (
+    gamma_tails,
+    log_shape_information,
+    stirling_remainder,
+)
 from drift_formula.distributions.support import Positive
 from drift_formula.engine.row_sum import Pairs, Predictors
 
@@ -43,8 +46,7 @@ class Gamma(ParametricDistribution):
 
     def tails(self, y: Tensor, eta: Predictors) -> tuple[np.ndarray, np.ndarray]:
         shape, rate = (-eta["scale"]).exp(), (-eta["scale"] - eta["location"]).exp()
-        given = shape.numpy(), (rate * y).numpy()
-        return special.gammainc(*given), special.gammaincc(*given)
+        return gamma_tails(shape.numpy(), (rate * y).numpy())
 
     def moments(self, eta: Predictors) -> tuple[Tensor, Tensor]:
         return eta["location"].exp(), (2 * eta["location"] + eta["scale"]).exp()

@@ -11,7 +11,7 @@ from torch.nn.functional import softplus
 from drift_formula.distributions.parameters import LOG, STRONG, Parameter
 from drift_formula.distributions.parametric import ParametricDistribution
 from drift_formula.distributions.poisson import RATE
-from drift_formula.distributions.special_functions import log_rising_ratio
+from drift_formula.distributions.special_functions import beta_tails, log_rising_ratio
 from drift_formula.engine.row_sum import Pairs, Predictors
 
 _NO_OVERDISPERSION = 0.01  # the variance exceeds Poisson's by less than this share in every row
@@ -42,11 +42,7 @@ class NegativeBinomial(ParametricDistribution):
 
     def tails(self, y: Tensor, eta: Predictors) -> tuple[np.ndarray, np.ndarray]:
         size, odds = (-eta["scale"]).exp().numpy(), (eta["location"] + eta["scale"]).numpy()
-        upper = special.betainc(y.numpy() + 1, size, special.expit(odds))
-        lower = special.betainc(size, y.numpy() + 1, special.expit(-odds))
-        # Where the odds are large, their probability rounds to 1 and only `lower` is accurate.
-        upper = np.where((odds > 0) & (lower < 0.999), 1 - lower, upper)
-        return np.where((odds <= 0) & (upper < 0.999), 1 - upper, lower), upper
+        return beta_tails(size, y.numpy() + 1, special.expit(-odds), special.expit(odds))
 
     def moments(self, eta: Predictors) -> tuple[Tensor, Tensor]:
         mean = eta["location"].exp()

@@ -46,12 +46,13 @@ class NormalMixture:
 
     def logsf(self, x: Tensor) -> Tensor:
         """Return log P(X > x), which is accurate in both tails."""
-        t, weights = self._standardised(x) * 0.5**0.5, self.log_weights.exp()
+        t, weights = self._standardised(x), self.log_weights.exp()
         right = x > (weights * self.centres).sum(-1)
-        tail = (torch.erfc(t.where(right[..., None], -t)) * weights).sum(-1) / 2
+        side = right.to(t).sub_(0.5).mul_(2**0.5)[..., None]
+        tail = torch.linalg.vecdot(torch.erfc(t * side), weights / 2)
         logs = tail.clamp(min=1e-300).log().where(right, (-tail.clamp(max=1 - 1e-16)).log1p())
         if (lost := right & (tail < 1e-290)).any():  # the logs are exact, but four times as slow
-            each = _NORMAL.logsf(t[lost] * 2**0.5) + self.log_weights.expand_as(t)[lost]
+            each = _NORMAL.logsf(t[lost]) + self.log_weights.expand_as(t)[lost]
             logs = logs.masked_scatter(lost, each.logsumexp(-1))
         return logs
 

@@ -1,11 +1,11 @@
 """The Poisson distribution, with a log link."""
 
 import numpy as np
-from scipy import special
 from torch import Tensor
 
 from drift_formula.distributions.parameters import LOG, Parameter, fixed_scale
 from drift_formula.distributions.parametric import ParametricDistribution
+from drift_formula.distributions.special_functions import gamma_tails
 from drift_formula.engine.row_sum import Pairs, Predictors
 
 RATE = Parameter("location", LOG, "log rate ratio", ratio="rate ratio")
@@ -30,8 +30,7 @@ class Poisson(ParametricDistribution):
         return -(y + 1).lgamma()
 
     def tails(self, y: Tensor, eta: Predictors) -> tuple[np.ndarray, np.ndarray]:
-        given = y.numpy(), eta["location"].exp().numpy()
-        return special.pdtr(*given), special.pdtrc(*given)
+        return gamma_tails(y.numpy() + 1, eta["location"].exp().numpy())[::-1]
 
     def moments(self, eta: Predictors) -> tuple[Tensor, Tensor]:
         return eta["location"].exp(), eta["location"].exp()

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Response
+from drift_formula.data.rounding import snap_to
 from drift_formula.distributions.standard import BaseDistribution
-from drift_formula.distributions.support import Support
+from drift_formula.distributions.support import Levels, Support
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.row_sum import Predictors
+from drift_formula.families.quadrature import Piece, gauss_legendre, piecewise_integral
 
-Piece = Callable[[Tensor, Tensor], Tensor]
+OfDraws = Callable[[Tensor], Tensor]
 C = TypeVar("C", bound="PredictiveDistribution")
 
 # Integration knots lie at the quantiles with these cumulative hazards, which run from 1e-8 to 330
@@ -96,9 +98,13 @@ class PredictiveDistribution:
         """Return the distribution with these values added to its linear predictors."""
         return self.with_predictors({k: self.predictors[k] + v for k, v in shifts.items()})
 
+    def map_draws(self: C, function: OfDraws) -> C:
+        """Return the distribution with a function applied to each tensor that has draws."""
+        return self.with_predictors({k: function(v) for k, v in self.predictors.items()})
+
     def at_mean_draw(self: C) -> C:
         """Return the single distribution at the mean of the draws."""
-        return self.with_predictors({k: v.mean(0, True) for k, v in self.predictors.items()})
+        return self.map_draws(lambda draws: draws.mean(0, True))
 
     def at_draws(self: C, draws: Tensor) -> C:
         """Return the distribution in which row i keeps only the draw ``draws[i]``."""
@@ -187,6 +193,10 @@ class PredictiveDistribution:
         """Return the quantile whose `latent` value is z, which is accurate in both tails."""
         raise NotImplementedError
 
+    def near_latent(self, z: Tensor) -> Tensor:
+        """Return `at_latent` to a few digits, which is enough for the knots of an integral."""
+        return self.at_latent(z)
+
     def quantile(self, p: Tensor) -> Tensor:
         return self.at_latent(self.link.ppf(p))
 
@@ -226,9 +236,23 @@ class PredictiveDistribution:
         """Return each row's log-likelihood. A subclass that allows censoring overrides this."""
         return self.logpdf(real(response.value)[None])[0]
 
+    @property
+    def jump_times(self) -> np.ndarray:
+        """The sorted times at which a step baseline jumps, in any stratum."""
+        return np.empty(0)
+
+    @property
+    def atoms(self) -> Tensor | None:
+        """All values that a quantile can take, in order, if they are finitely many."""
+        least, most = self.support.limits
+        if self.support.steps:
+            return real(np.concatenate([[least], self.jump_times, [most]]))
+        return torch.arange(most + 1, dtype=REAL) if isinstance(self.support, Levels) else None
+
     def tied_to_observed(self, y: Tensor) -> Tensor:
         """Return the values, with any within rounding error of a jump in the cdf set to it."""
-        return y
+        times = self.jump_times
+        return real(snap_to(y.detach().numpy(), times)) if len(times) else y
 
     def before_jump(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """Return a time just before any jump in the hazard at y, and Efron's correction there.
@@ -291,20 +315,31 @@ class PredictiveDistribution:
             last = float(middle.at_latent(base.isf(real([[1e-14]]))).clamp(max=1e15).max()) + 2
             spread = torch.logspace(0, math.log10(last), int(_COUNTS * math.log(last)), dtype=REAL)
             return torch.cat([real([0.0]), spread.round().unique()])[:, None]
-        knots = middle.at_latent(torch.where(low < 0.5, base.ppf(low), base.isf((-_KNOTS).exp())))
-        return knots.clamp(1e-300 if self.support.exponential else -1e300, 1e300)
+        z = torch.where(low < 0.5, base.ppf(low), base.isf((-_KNOTS).exp()))
+        return middle.near_latent(z).clamp(1e-300 if self.support.exponential else -1e300, 1e300)
+
+    def moment_piece(self, order: int = 1, about: Tensor | float = 0.0) -> Piece:
+        """Return the rule for the rise of `restricted_moment` between neighbouring knots."""
+        flat = self.support.steps or self.support.discrete
+
+        def integrand(y: Tensor) -> Tensor:
+            survival = self.logsf(y).exp()
+            return survival if order == 1 else order * (y - about) ** (order - 1) * survival
+
+        return gauss_legendre(integrand, 1 if flat else 4, self.support.exponential and not flat)
 
     def restricted_moment(
         self, limit: Tensor, order: int = 1, about: Tensor | float = 0.0
     ) -> Tensor:
         """Return E (min(Y, limit) - about)^order, of which the restricted mean is one case."""
-        knots, flat = self.knots(), self.support.steps or self.support.discrete
-
-        def integrand(y: Tensor) -> Tensor:
-            return order * (y - about) ** (order - 1) * self.logsf(y).exp()
-
-        piece = gauss_legendre(integrand, 1 if flat else 4, self.support.exponential and not flat)
+        knots, piece = self.knots(), self.moment_piece(order, about)
         return (limit.minimum(knots[:1]) - about) ** order + piecewise_integral(knots, limit, piece)
+
+    def incidence_piece(self, cause: int) -> Piece:
+        """Return the rule for the rise of `incidence` between neighbouring knots."""
+        return lambda y: (
+            self.incidence(y.flatten(0, 1), cause).unflatten(0, y.shape[:2]).diff(dim=0)
+        )
 
     def incidence(self, y: Tensor, cause: int) -> Tensor:
         """Return the cumulative incidence at y of the cause with this index."""
@@ -317,41 +352,3 @@ class PredictiveDistribution:
     def proportion(self) -> Tensor:
         """Return the probability of success in one trial of a binomial response."""
         raise ValueError("Only a Binomial(successes, trials) response has a proportion.")
-
-
-def search_columns(knots: Tensor, y: Tensor, right: bool = False) -> Tensor:
-    """Return ``searchsorted`` applied to each column, as an index for ``gather``."""
-    places = torch.searchsorted(knots.T.contiguous(), y.T.contiguous(), right=right).T
-    # torch 2.4 gathers the wrong entries by a single row that has the strides of a column.
-    return places.clone(memory_format=torch.contiguous_format)
-
-
-def piecewise_integral(knots: Tensor, y: Tensor, piece: Piece) -> Tensor:
-    """Return the integral from the first knot to y, given that from a to b as ``piece(a, b)``.
-
-    The knots increase along their first axis. They and y have a column for each row, or one for all
-    rows, and ``piece`` returns a column for each row.
-    """
-    y = y.maximum(knots[:1])
-    knots = knots[: max(int((knots <= y.nan_to_num(-np.inf).amax(0)).any(1).sum()), 2)]
-    totals = torch.nn.functional.pad(piece(knots[:-1], knots[1:]).cumsum(0), (0, 0, 1, 0))
-    knots, y = (each.expand(-1, totals.shape[1]) for each in (knots, y))
-    last = search_columns(knots, y, right=True) - 1
-    start = knots.gather(0, last)
-    # Beyond the last knot there is no probability, or none that the data can tell of.
-    return totals.gather(0, last) + piece(start, y.where(~y.isinf(), start))
-
-
-def gauss_legendre(function: Callable[[Tensor], Tensor], order: int, logarithmic: bool) -> Piece:
-    """Return the Gauss-Legendre rule for ``function`` on an interval, or on its log scale."""
-    nodes, weights = (real(v)[:, None, None] for v in np.polynomial.legendre.leggauss(order))
-
-    def piece(start: Tensor, end: Tensor) -> Tensor:
-        low, high = (start.log(), end.log()) if logarithmic else (start, end)
-        points, shares = low + (high - low) * (nodes + 1) / 2, (high - low) * weights / 2
-        if logarithmic:
-            points, shares = points.exp(), shares * points.exp()
-        values = function(points.flatten(0, 1)).unflatten(0, points.shape[:2])
-        return (values * shares).sum(0)
-
-    return piece

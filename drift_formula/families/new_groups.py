@@ -100,6 +100,9 @@ class MarginalDistribution(DerivedDistribution):
         spreads = {name: sd[..., rows] for name, sd in self.spreads.items()}
         return MarginalDistribution.of(self.inner.take(rows), spreads, self.nodes, self.log_weights)
 
+    def shape_parameters(self) -> list[Tensor]:
+        return [*(sd[0].T for sd in self.spreads.values()), *self.inner.shape_parameters()]
+
     @cached_property
     def _rows(self) -> Tensor:
         return torch.arange(len(self)).repeat(self.copies)

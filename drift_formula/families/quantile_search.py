@@ -10,6 +10,7 @@ from drift_formula.distributions.support import Support
 from drift_formula.families.distribution import PredictiveDistribution, mix
 
 _MOST_STEPS = 200  # a bracket is doubled or halved at least every other step
+_ROUGH = 0.03  # the relative error of a log tail, which one more Newton step makes about 1e-3
 _FEW_ROWS = 64  # which cost no more to evaluate than one
 
 
@@ -41,12 +42,18 @@ def _goal(distribution: PredictiveDistribution, z: Tensor) -> Tensor:
     return torch.where(z > 0, -distribution.link.logsf(z), distribution.link.logcdf(z))
 
 
-def searched_quantile(distribution: PredictiveDistribution, z: Tensor) -> Tensor:
-    """Return the quantile at each latent value z, searching from the mean and variance."""
+def searched_quantile(
+    distribution: PredictiveDistribution,
+    z: Tensor,
+    start: tuple[Tensor, Tensor] | None = None,
+    rough: bool = False,
+) -> Tensor:
+    """Return the quantile at each latent value z, searching from a rough mean and variance."""
     with torch.no_grad():
-        mean, variance = distribution.rough_moments()
-        search = _count_quantile if distribution.support.discrete else _continuous_quantile
-        found = search(distribution, z, mean, variance.clamp(max=1e300))
+        mean, variance = start or distribution.rough_moments()
+        given = distribution, z, mean, variance.clamp(max=1e300)
+        discrete = distribution.support.discrete
+        found = _count_quantile(*given) if discrete else _continuous_quantile(*given, rough)
     if len(z) == 1:
         return found
     # Each search stops at a tolerance, which could leave the quantiles of a spike out of order.
@@ -75,7 +82,7 @@ def _count_quantile(
 
 
 def _continuous_quantile(
-    distribution: PredictiveDistribution, z: Tensor, mean: Tensor, variance: Tensor
+    distribution: PredictiveDistribution, z: Tensor, mean: Tensor, variance: Tensor, rough: bool
 ) -> Tensor:
     """Use Newton's method on the support's unbounded scale, safeguarded by a bracket."""
     support, given = distribution.support, z
@@ -113,8 +120,7 @@ def _continuous_quantile(
         bracketed = (high - low).isfinite()
         otherwise = ((low + high) / 2).where(bracketed, t - error.sign() * reach)
         t, reach = t.where(done, ahead.where(taken, otherwise)), reach.where(taken, 2 * reach)
-        done |= (taken & (error.abs() < 1e-7 * goal.abs().clamp(max=1))) | (
-            high - low < 1e-13 * (1 + t.abs())
-        )
+        near = _ROUGH * goal.abs() if rough else 1e-7 * goal.abs().clamp(max=1)
+        done |= (taken & (error.abs() < near)) | (high - low < 1e-13 * (1 + t.abs()))
     found[:, places] = t
     return whole.backward(found.where(given.isfinite(), given))

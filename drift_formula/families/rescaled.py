@@ -9,7 +9,7 @@ from drift_formula.distributions.standard import BaseDistribution
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Predictors
-from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.families.distribution import OfDraws, PredictiveDistribution
 
 
 def rescaled(distribution: PredictiveDistribution, rows: Dataset) -> PredictiveDistribution:
@@ -45,8 +45,8 @@ class Rescaled(PredictiveDistribution):
     def with_predictors(self, predictors: Predictors) -> "Rescaled":
         return self._around(self.inner.with_predictors(predictors))
 
-    def at_mean_draw(self) -> "Rescaled":
-        return self._around(self.inner.at_mean_draw())
+    def map_draws(self, function: OfDraws) -> "Rescaled":
+        return self._around(self.inner.map_draws(function))
 
     def at_draws(self, draws: Tensor) -> "Rescaled":
         return self._around(self.inner.at_draws(draws))

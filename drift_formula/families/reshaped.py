@@ -18,7 +18,6 @@ from drift_formula.distributions.normal_mixture import NormalMixture
 from drift_formula.distributions.standard import BASES, LONG_TAILED, BaseDistribution
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import real
-from drift_formula.engine.row_sum import Predictors
 from drift_formula.families.distribution import PredictiveDistribution, mix
 from drift_formula.families.hazards.distribution import DerivedDistribution
 from drift_formula.families.quantile_search import searched_quantile
@@ -118,6 +117,7 @@ class ScoreBounds(NamedTuple):
 class Reshaped(DerivedDistribution):
     """The distribution in which the normal scores of ``inner`` follow a ``mixture``."""
 
+    interpolates = False  # as each row has its own mixture
     mixture: NormalMixture
 
     @property
@@ -134,15 +134,6 @@ class Reshaped(DerivedDistribution):
 
     def take(self, rows: Rows) -> "Reshaped":
         return Reshaped.of(self.inner.take(rows), self.mixture.take(rows))
-
-    def with_predictors(self, predictors: Predictors) -> "Reshaped":
-        return Reshaped.of(self.inner.with_predictors(predictors), self.mixture)
-
-    def at_mean_draw(self) -> "Reshaped":
-        return Reshaped.of(self.inner.at_mean_draw(), self.mixture)
-
-    def at_draws(self, draws: Tensor) -> "Reshaped":
-        return Reshaped.of(self.inner.at_draws(draws), self.mixture)
 
     def resolution(self) -> Tensor:
         typical = (self.mixture.log_weights.exp() * self.mixture.log_widths).sum(-1)
@@ -203,7 +194,7 @@ class Reshaped(DerivedDistribution):
     @torch.no_grad()
     def _at_scores(self, scores: Tensor) -> Tensor:
         """Return the responses that have these normal scores, at the mean of the draws."""
-        return self.inner.at_mean_draw().at_latent(_on_link(self.inner.link, scores))
+        return self.inner.at_mean_draw().near_latent(_on_link(self.inner.link, scores))
 
     def rough_moments(self) -> tuple[Tensor, Tensor]:
         mixture, weights = self.mixture, self.mixture.log_weights.exp()

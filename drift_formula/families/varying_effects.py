@@ -23,9 +23,10 @@ from drift_formula.engine.objective import Objective
 from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDerivatives, RowSum
 from drift_formula.engine.survival.kaplan_meier import episode_indices
 from drift_formula.engine.survival.partial_likelihood import Episodes
-from drift_formula.families.distribution import PredictiveDistribution, search_columns
+from drift_formula.families.distribution import OfDraws, PredictiveDistribution
 from drift_formula.families.family import Family
 from drift_formula.families.hazards.distribution import QUANTILE_SLACK, DerivedDistribution
+from drift_formula.families.quadrature import search_columns
 from drift_formula.families.transformation.distribution import TransformationDistribution
 from drift_formula.families.transformation.flow_design import row_products
 from drift_formula.families.transformation.likelihood import Bounds
@@ -147,7 +148,6 @@ class PiecewiseEffects(DerivedDistribution):
     In each period, a row's location is shifted by its ``loadings`` times the basis there.
     """
 
-    interpolates: ClassVar[bool] = True
     periods: Periods
     loadings: Tensor
 
@@ -158,14 +158,12 @@ class PiecewiseEffects(DerivedDistribution):
     def take(self, rows: Rows) -> "PiecewiseEffects":
         return PiecewiseEffects.of(self.inner.take(rows), self.periods, self.loadings[:, rows])
 
-    def with_predictors(self, predictors: Predictors) -> "PiecewiseEffects":
-        return PiecewiseEffects.of(
-            self.inner.with_predictors(predictors), self.periods, self.loadings
-        )
+    def map_draws(self, function: OfDraws) -> "PiecewiseEffects":
+        return replace(super().map_draws(function), loadings=function(self.loadings))
 
     def at_draws(self, draws: Tensor) -> "PiecewiseEffects":
         loadings = self.loadings[draws, torch.arange(len(self))][None]
-        return PiecewiseEffects.of(self.inner.at_draws(draws), self.periods, loadings)
+        return replace(super().at_draws(draws), loadings=loadings)
 
     def shape_parameters(self) -> list[Tensor]:
         return [self.loadings[0], *self.inner.shape_parameters()]

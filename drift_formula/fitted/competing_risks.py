@@ -8,7 +8,7 @@ from torch import Tensor
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.hazards.distribution import CompetingRisks
+from drift_formula.families.hazards.competing_risks import CompetingRisks
 from drift_formula.fitted import predictive
 from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitted.lazy import Lazy

@@ -3,45 +3,146 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from drift_formula.data import Dataset
 from drift_formula.engine.design.matrix import Columns
+from drift_formula.engine.device import real
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.hazards.distribution import DerivedDistribution
+from drift_formula.families.quadrature import search_columns
 from drift_formula.fitted.model import FittedModel
 from drift_formula.limits import check_predictions
+from drift_formula.predict import CHUNK_VALUES
 from drift_formula.predict.distribution import integral_points, row_chunks
-from drift_formula.predict.lattice import FEWEST_AVERAGED, Lattice, by_lattice
+from drift_formula.predict.lattice import (
+    FEWEST_AVERAGED,
+    Lattice,
+    Predictor,
+    agree,
+    by_lattice,
+    values_of,
+)
 from drift_formula.predict.linearised import Linearised
-from drift_formula.predict.quantities import Evaluate
+from drift_formula.predict.quantities import Evaluate, Quantity
 
 
-def row_standard_errors(
-    fit: FittedModel,
-    rows: Dataset,
-    copies: int,
-    function: Callable[[PredictiveDistribution], Tensor],
-    shift: Tensor | float = 0.0,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return a function of each copy of each row, its standard error and its df, as (copies, rows).
+class RowGradients(NamedTuple):
+    """Values for each copy of each row, each in a row of these tables, and their errors.
 
-    Each copy of a row has its own copy of the parameters, so one backward pass gives all gradients.
-    ``shift`` is added to every gradient.
+    ``slopes`` and ``shared`` are the gradients in the coefficients and in the errors that causes
+    share, and ``noise`` is the variance from independent errors.
     """
-    with torch.enable_grad():
-        distribution, tapes = fit.recorded_distribution(rows, copies)
-        _backward((values := function(distribution)).sum())
-    slopes, shared, noise = zip(*(tape.by_row() for tape in tapes), strict=True)
-    table = (slopes[0] if len(slopes) == 1 else torch.cat(slopes, 1)).add_(shift)
-    gradients, df = Columns.of(table), fit.df.of(table).view(copies, -1)
-    variances = gradients.row_forms(gradients, fit.covariance) + sum(noise)
-    variances += _added(shared).square().sum(1)
-    return values.detach().view(copies, -1), variances.clamp(min=0).sqrt().view(copies, -1), df
+
+    values: Tensor
+    slopes: Tensor
+    shared: Tensor
+    noise: Tensor
+
+    @classmethod
+    def of(
+        cls,
+        fit: FittedModel,
+        rows: Dataset,
+        copies: int,
+        function: Callable[[PredictiveDistribution], Tensor],
+    ) -> "RowGradients":
+        """Each copy of a row has its own copy of the parameters, so one backward pass gives all."""
+        with torch.enable_grad():
+            distribution, tapes = fit.recorded_distribution(rows, copies)
+            _backward((values := function(distribution)).sum())
+        slopes, shared, noise = zip(*(tape.by_row() for tape in tapes), strict=True)
+        table = slopes[0] if len(slopes) == 1 else torch.cat(slopes, 1)
+        noises = torch.stack(noise, 1).sum(1, True)
+        return cls(values.detach().reshape(-1, 1), table, _added(shared), noises)
+
+    def summary(self, fit: FittedModel, copies: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the values, their standard errors and the df of those, as (copies, rows)."""
+        gradients = Columns.of(self.slopes)
+        variances = gradients.row_forms(gradients, fit.covariance) + self.noise[:, 0]
+        errors = (variances + self.shared.square().sum(1)).clamp(min=0).sqrt()
+        df = fit.df.of(self.slopes)
+        return self.values.view(copies, -1), errors.view(copies, -1), df.view(copies, -1)
+
+
+def gradient_chunks(
+    fit: FittedModel, distribution: PredictiveDistribution, count: int, points: int, knots: int
+) -> list[slice]:
+    """Split ``count`` rows into chunks for `RowGradients`, whose integrals have these knots."""
+    effort = 20 * (1 + knots + distribution.effort) * distribution.copies
+    size = CHUNK_VALUES // (max(len(fit.covariance), effort) * points) + 1
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+@dataclass(frozen=True)
+class NodeGradients:
+    """An integral and its errors at the nodes of a lattice, from which those of the rows follow.
+
+    The tables are those of `RowGradients` with the linear predictors held fixed, and have the shape
+    (nodes, points, columns). The gradient in those predictors is the slope of the interpolation.
+    """
+
+    fit: FittedModel
+    rows: Dataset
+    lattice: Lattice
+    tables: RowGradients
+
+    @classmethod
+    def of(
+        cls,
+        fit: FittedModel,
+        rows: Dataset,
+        lattice: Lattice,
+        value: Evaluate,
+        points: Tensor,
+        chunks: list[slice],
+    ) -> "NodeGradients":
+        def at(some: slice) -> list[Tensor]:
+            nodes, copies = torch.arange(len(lattice.sources))[some], len(points)
+            each = points.expand(-1, len(nodes)).reshape(1, -1)
+            found = RowGradients.of(
+                fit,
+                rows.take(lattice.sources[some]),
+                copies,
+                lambda sources: value(lattice.moved(sources, nodes.repeat(copies)), each),
+            )
+            return [table.unflatten(0, (copies, -1)).transpose(0, 1) for table in found]
+
+        tables = map(torch.cat, zip(*map(at, chunks), strict=True))
+        return cls(fit, rows, lattice, RowGradients(*(table.contiguous() for table in tables)))
+
+    def at_rows(self, some: slice) -> tuple[RowGradients, Tensor]:
+        """Return the gradients of some rows, and which rows' can be trusted."""
+        lattice, values = self.lattice, self.tables.values[..., 0]
+        copies, sure = values.shape[1], lattice.checked(values, some)[1]
+        linear = partial(_linear, {key: s.T for key, s in _slopes(lattice, values, some).items()})
+        own = RowGradients.of(self.fit, self.rows.take(some), copies, linear)
+
+        def added(table: Tensor, start: Tensor) -> Tensor:
+            if not table.numel():
+                return start
+            found = lattice.at_rows(table.flatten(1), some).unflatten(1, (copies, -1))
+            return start + found.transpose(0, 1).flatten(0, 1)
+
+        found = RowGradients(*map(added, self.tables, (real(0.0), *own[1:])))
+        finite = (found.slopes.sum(1) + found.noise[:, 0]).isfinite().view(copies, -1).all(0)
+        return found, sure & finite
+
+
+def _slopes(lattice: Lattice, values: Tensor, some: slice) -> dict[Predictor, Tensor]:
+    """Return the slopes of the interpolated values along each axis, as (rows, points)."""
+    return {key: lattice.at_rows(values, some, along=key) for key in lattice.steps}
+
+
+def _linear(slopes: dict[Predictor, Tensor], distribution: PredictiveDistribution) -> Tensor:
+    """Return a function of each row that has these slopes in its linear predictors."""
+    terms = (values_of(distribution, key) * each.flatten() for key, each in slopes.items())
+    return reduce(torch.add, terms)
 
 
 def total_gradient(
@@ -77,6 +178,7 @@ def _backward(total: Tensor) -> None:
 # The numbers in one chunk. Each chunk takes a backward pass for every point, with a cost that does
 # not shrink with its rows, so chunks are larger than those of predictions.
 _CELLS = 4_000_000
+_SHORTER = 4  # times as many rows fit in a chunk if an integral is taken in many increments
 
 Sums = Callable[[PredictiveDistribution, slice], Iterable[Tensor]]
 
@@ -94,36 +196,22 @@ def row_values(
     return (by_lattice(distribution, of, FEWEST_AVERAGED) if integral else of(distribution)).T
 
 
-@dataclass(frozen=True)
-class _Stretch(DerivedDistribution):
-    """A distribution with only the knots of one interval, so that an integral over it is cheap."""
-
-    inside: Tensor
-
-    def hazards(self, y: Tensor) -> Tensor:
-        return self.inner.hazards(y)
-
-    def knots(self) -> Tensor:
-        return self.inside
-
-
 def _rises(
-    distribution: PredictiveDistribution, value: Evaluate, points: Tensor
+    distribution: PredictiveDistribution, quantity: Quantity, points: Tensor
 ) -> Iterator[Tensor]:
     """Yield each row's integral up to the first of some increasing points, then each increment."""
-    yield value(distribution, points[:1])[0]
-    causes = distribution.by_cause
-    knots = [cause.knots() for cause in causes] if len(points) > 1 else []
-    for start, end in pairwise(points[:, 0].tolist()):
-        parts: list[PredictiveDistribution] = []
-        for cause, cause_knots in zip(causes, knots, strict=True):
-            inside = cause_knots[((start < cause_knots) & (cause_knots < end)).any(1)].clamp(
-                start, end
-            )
-            ends = torch.full_like(cause_knots[:1], start), cause_knots[-1:].clamp(start, end)
-            parts.append(_Stretch.of(cause, torch.cat([ends[0], inside, ends[1]])))
-        before, after = value(distribution.with_causes(parts), points.new_tensor([[start], [end]]))
-        yield after - before
+    yield quantity.value(distribution, points[:1])[0]
+    if len(points) == 1:
+        return
+    assert quantity.piece is not None
+    knots, piece = distribution.knots(), quantity.piece(distribution)
+    places = search_columns(knots, points.expand(-1, knots.shape[1]))
+    knots = pad(pad(knots, (0, 0, 1, 0), value=-math.inf), (0, 0, 0, 1), value=math.inf)
+    for j, (start, end) in enumerate(pairwise(points[:, 0].tolist())):
+        # Each row's knots in the interval, and those on either side of it, which become its ends.
+        around = places[j] + torch.arange(int((places[j + 1] - places[j]).max()) + 2)[:, None]
+        edges = knots.gather(0, around.clamp(max=len(knots) - 1)).clamp(start, end)
+        yield piece(edges[:, None]).sum(0)[0]
 
 
 @dataclass(frozen=True)
@@ -178,13 +266,15 @@ class RowAverages:
 
         return self._sum(self.rows, sums, 1)
 
-    def integral(self, value: Evaluate, points: Tensor) -> Linearised:
+    def integral(self, quantity: Quantity, points: Tensor) -> Linearised:
         """Return the average of a quantity that is an integral up to each point."""
         rising, places = points[:, 0].unique(return_inverse=True)
-        rises = partial(_rises, value=value, points=rising[:, None])
-        effort, lattice = integral_points(self.distribution), self.lattice
+        rises = partial(_rises, quantity=quantity, points=rising[:, None])
+        # Only one increment is held at a time. A few of them may span most of the knots.
+        effort = integral_points(self.distribution) // min(len(rising), _SHORTER)
+        lattice = self.lattice
         found = None if lattice is None else self._on_lattice(lattice, rises, effort)
-        if found is None or not found.values.isfinite().all():
+        if found is None:
             found = self._sum(
                 self.rows, lambda c, some: (r @ self.shares[some] for r in rises(c)), effort
             )
@@ -195,31 +285,33 @@ class RowAverages:
         lattice: Lattice,
         rises: Callable[[PredictiveDistribution], Iterator[Tensor]],
         effort: int,
-    ) -> Linearised:
-        """Return the average by interpolation on a lattice.
+    ) -> Linearised | None:
+        """Return the average by interpolation on a lattice, if that is accurate.
 
         The gradient has two parts: the family's own parameters change the values at the nodes, and
         the linear predictors change the nodes' weights.
         """
-        width, values = lattice.around.shape[1], list[Tensor]()
-        chunks = self._chunks(len(self.rows), width)
-        masses = torch.stack(
-            [lattice.masses(self.distribution.take(some), self.shares, some) for some in chunks]
-        ).sum(0)
+        masses, found = lattice.masses(self.shares), list[Tensor]()
 
         def at_nodes(sources: PredictiveDistribution, some: slice) -> Iterator[Tensor]:
-            found = []
+            each = []
             for rise in rises(lattice.moved(sources, some)):
-                found.append(rise.detach())
+                each.append(rise.detach())
                 yield rise @ masses[some]
-            values.append(torch.stack(found))
+            found.append(torch.stack(each, 1))
 
-        def of_masses(distribution: PredictiveDistribution, some: slice) -> Iterator[Tensor]:
-            moving = lattice.masses(distribution, self.shares, some)
-            return (moving @ each for each in torch.cat(values, 1))
+        def of_weights(distribution: PredictiveDistribution, some: slice) -> Iterator[Tensor]:
+            slopes = _slopes(lattice, values, some)
+            for j in range(values.shape[1]):
+                own = {key: each[:, j] for key, each in slopes.items()}
+                yield _linear(own, distribution) @ self.shares[some]
 
         over_nodes = self._sum(self.rows.take(lattice.sources), at_nodes, effort)
-        moved = self._sum(self.rows, of_masses, width)
+        values = torch.cat(found)
+        rough = lattice.masses(self.shares, rough=True) @ values
+        if not agree(over_nodes.values.cumsum(0), rough.cumsum(0), values.cumsum(1)).all():
+            return None
+        moved = self._sum(self.rows, of_weights, 1)
         return Linearised(over_nodes.values, over_nodes.gradients + moved.gradients)
 
 

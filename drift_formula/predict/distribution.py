@@ -1,7 +1,7 @@
 """The predictive distributions that users get, with the interface of scipy's."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -70,8 +70,21 @@ def expectation(
     """Return E (Y - about)^order, where an ordinal response takes the values ``levels``."""
     if levels is None:
         return distribution.moment(order, about)
-    probabilities = distribution.logpdf(real(np.arange(len(levels)))[:, None]).exp()
+    places = real(np.arange(len(levels)))[:, None]
+    if order == 1:  # tail probabilities cost less than their differences
+        return levels[0] - about + real(np.diff(levels)) @ distribution.logsf(places[:-1]).exp()
+    probabilities = distribution.logpdf(places).exp()
     return (probabilities * (real(levels)[:, None] - about) ** order).sum(0)
+
+
+def means_of(
+    distribution: PredictiveDistribution, integrate: Callable[[PredictiveDistribution], Tensor]
+) -> Tensor:
+    """Return the rows' means, by interpolation if ``integrate`` is a numerical integral."""
+    if distribution.closed_moments:
+        return integrate(distribution)
+    # Any exact t distribution becomes the mixture of its draws, from which its moments come.
+    return by_lattice(distribution.with_predictors({}), integrate)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -242,7 +255,7 @@ class Distribution:
             return self._moments(distribution, 1, np.zeros(len(distribution)))[:, None]
 
         means = np.full(self._rows, np.nan)
-        means[self._kept] = by_lattice(self._distribution, integrate)[:, 0]
+        means[self._kept] = means_of(self._distribution, integrate)[:, 0]
         self._extrapolation.warn_of_means(means[self._kept])
         return means
 

@@ -5,6 +5,7 @@ are computed from the averaged distribution function and density.
 """
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -22,6 +23,7 @@ from drift_formula.predict.quantities import (
     QUANTILE,
     QUANTITIES,
     Evaluate,
+    Quantity,
     Request,
     bounded_interval,
     mean_of,
@@ -77,8 +79,9 @@ class Mixture(RowAverages):
     def of(self, value: Evaluate, points: Tensor) -> Linearised:
         return self._with_covariates(super().of(value, points), value, points, False)
 
-    def integral(self, value: Evaluate, points: Tensor) -> Linearised:
-        return self._with_covariates(super().integral(value, points), value, points, True)
+    def integral(self, quantity: Quantity, points: Tensor) -> Linearised:
+        found = super().integral(quantity, points)
+        return self._with_covariates(found, quantity.value, points, True)
 
     def _with_covariates(
         self, found: Linearised, value: Evaluate, points: Tensor, integral: bool
@@ -106,14 +109,15 @@ class Mixture(RowAverages):
         return self.distribution.support.steps
 
     def mean(self) -> Linearised:
-        average = self.of if self.distribution.closed_moments else self.integral
-        return average(mean_of(self.levels).value, real([[0.0]]))
+        mean, point = mean_of(self.levels), real([[0.0]])
+        closed = self.distribution.closed_moments
+        return self.of(mean.value, point) if closed else self.integral(mean, point)
 
     def proportion(self) -> Linearised:
         return self.of(QUANTITIES["proportion"].value, real([[0.0]]))
 
     def restricted_mean(self, points: Tensor) -> Linearised:
-        return self.integral(QUANTITIES["rmst"].value, points)
+        return self.integral(QUANTITIES["rmst"], points)
 
     def density(self, points: Tensor) -> Linearised:
         return self.of(QUANTITIES["density"].value, points)
@@ -145,7 +149,10 @@ class Mixture(RowAverages):
             found = self.proportion()
         else:
             quantity = request.quantity
-            found = (self.integral if quantity.integral else self.of)(quantity.value, points)
+            competing = quantity.integral and self.fit.encoder.by_cause
+            found = (
+                self.integral(quantity, points) if competing else self.of(quantity.value, points)
+            )
         if which in ("density", "hazard"):
             high = high.where(support.has_mass(points[:, 0]), math.inf)
         elif which == "rmst":
@@ -233,6 +240,9 @@ class Mixture(RowAverages):
             share = getattr(distribution, tail)(real([[y]]))[0].exp() @ self.shares
             return sign * (float(share) / goal - 1)
 
+        if goal and (atoms := distribution.atoms) is not None:
+            values, end = atoms.numpy(), len(atoms) - 1
+            return float(values[bisect_left(values, -TOLERANCE, hi=end, key=excess)])
         # A mixture's quantile lies between the smallest and largest quantile of its components.
         chunks = (distribution.take(some) for some in row_chunks(distribution, 1, True))
         row_quantiles = torch.cat([chunk.at_latent(z.view(1, 1))[0] for chunk in chunks])
@@ -241,23 +251,10 @@ class Mixture(RowAverages):
             return low if z < 0 else high
         if excess(low) >= -TOLERANCE:
             return low
-        if not (support.discrete or distribution.support.steps):
+        if not support.discrete:
             if excess(top := min(high, support.below_top)) <= 0:
                 return high
             return scipy.optimize.brentq(excess, low, top, xtol=1e-300, rtol=1e-13, maxiter=2_000)
-        while low < (middle := _middle(low, high, support.discrete)) < high:
+        while low < (middle := (low + high) // 2) < high:
             low, high = (low, middle) if excess(middle) >= -TOLERANCE else (middle, high)
-        # The bisection ends at the smallest value that is tied with the time of a jump.
-        return float(distribution.tied_to_observed(real([[high]])).max())
-
-
-def _middle(low: float, high: float, whole: bool) -> float:
-    """Return the midpoint for a bisection, of whole numbers or of positive floats.
-
-    Positive floats are ordered as their bit patterns are, so bisecting those ends exactly on a
-    jump.
-    """
-    if whole:
-        return (low + high) // 2
-    start, end = np.array([low, high]).view(np.int64)
-    return float((start + (end - start) // 2).view(np.float64))
+        return high

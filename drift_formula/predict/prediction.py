@@ -1,5 +1,6 @@
 """Predictions for single rows, with confidence intervals by the delta method."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from drift_formula.data import Dataset, Encoder, as_frame
 from drift_formula.data.columns import refuse_rows
 from drift_formula.data.table import has_column, not_found, raw_column
-from drift_formula.engine.device import real, torch_defaults
+from drift_formula.engine.device import real, torch_defaults, whole
 from drift_formula.exceptions import DataError
 from drift_formula.families.catalogue import family_of
 from drift_formula.families.distribution import PredictiveDistribution
@@ -22,11 +23,10 @@ from drift_formula.fitting.checks.data_quality import warn_of_distant_rows
 from drift_formula.formula.models import parameters_of
 from drift_formula.inference.coefficients import critical_value, origin
 from drift_formula.limits import check_predictions
-from drift_formula.predict import CHUNK_VALUES
-from drift_formula.predict.delta import row_standard_errors
-from drift_formula.predict.distribution import integral_points, level_numbers, row_chunks
+from drift_formula.predict.delta import NodeGradients, RowGradients, gradient_chunks
+from drift_formula.predict.distribution import integral_points, level_numbers, means_of, row_chunks
 from drift_formula.predict.extrapolation import Extrapolation
-from drift_formula.predict.lattice import by_lattice
+from drift_formula.predict.lattice import by_lattice, lattice_of_rows
 from drift_formula.predict.quantities import (
     QUANTILE,
     QUANTITIES,
@@ -35,6 +35,7 @@ from drift_formula.predict.quantities import (
     Request,
     as_levels,
     band_crossings,
+    bounded_interval,
     mean_of,
     quantile_link,
 )
@@ -106,12 +107,18 @@ class Prediction:
     @cached_property
     def _knots(self) -> int:
         """The number of points at which an integral evaluates each row's distribution."""
-        return integral_points(self._distribution) if self._quantity.integral else 0
+        which, encoder = self._request.which, self._fit.encoder
+        closed = {"mean": self._distribution.closed_moments, "incidence": not encoder.by_cause}
+        if closed.get(which, not self._quantity.integral):
+            return 0
+        return len(encoder.response_levels) or integral_points(self._distribution)
 
     @cached_property
     def _estimates(self) -> np.ndarray:
         """The predictions for the rows without missing values, as (rows, points)."""
-        if self._quantity.integral:
+        if self._request.which == "mean":
+            return means_of(self._distribution, self._values).numpy()
+        if self._knots:
             return by_lattice(self._distribution, self._values).numpy()
         return self._values(self._distribution).numpy()
 
@@ -159,14 +166,12 @@ class Prediction:
         check_predictions(len(index), 6 * len(at))  # five columns and the index
         critical_value(alpha)  # raises an error if alpha is out of range
         estimates = self._estimates
-        interval = np.empty((2, *estimates.shape))
-        effort = 20 * (1 + self._knots + self._distribution.effort) * self._distribution.copies
-        size = (
-            CHUNK_VALUES // (max(len(self._fit.covariance), effort) * len(self._request.points)) + 1
-        )
-        for start in range(0, len(estimates), size):
-            rows = slice(start, start + size)
-            interval[:, rows] = torch.stack(self._interval(rows, alpha)).mT
+        interval, left = np.empty((2, *estimates.shape)), np.ones(len(estimates), dtype=bool)
+        for some, ends, sure in self._interpolated_intervals(alpha):
+            interval[:, some], left[some] = ends.mT, ~sure
+        others = np.flatnonzero(left)
+        for some in self._chunks(len(others), self._knots):
+            interval[:, others[some]] = torch.stack(self._interval(others[some], alpha)).mT
         # A decreasing link swaps the ends, and rounding must not put the estimate outside them.
         columns = {
             "estimate": estimates,
@@ -181,9 +186,31 @@ class Prediction:
         shown = {name: self._shown(self._rows.spread(v).ravel()) for name, v in columns.items()}
         return pd.DataFrame(keys | shown, labels)
 
-    def _interval(self, chosen: slice, alpha: float) -> tuple[Tensor, Tensor]:
+    def _chunks(self, count: int, knots: int) -> list[slice]:
+        points = len(self._request.points)
+        return gradient_chunks(self._fit, self._distribution, count, points, knots)
+
+    def _interpolated_intervals(self, alpha: float) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Yield chunks of many rows, the intervals of their integrals, and which are accurate."""
+        if not self._knots or (lattice := lattice_of_rows(self._distribution)) is None:
+            return
+        fit, quantity, points = self._fit, self._quantity, self._request.points
+        assert quantity.bounds is not None
+        bounds = quantity.bounds(self._distribution, points)
+        chunks = self._chunks(len(lattice.sources), self._knots)
+        nodes = NodeGradients.of(fit, self._rows, lattice, quantity.value, points, chunks)
+        for some in self._chunks(len(self._rows), 0):
+            gradients, sure = nodes.at_rows(some)
+            _, errors, df = gradients.summary(fit, len(points))
+            margins = errors * real(critical_value(alpha, df))
+            values = real(self._estimates[some]).T
+            low, high = (real(end).expand_as(values).flatten() for end in bounds)
+            ends = bounded_interval(values.flatten(), margins.flatten(), low, high)
+            yield some, ends.view(2, *values.shape), sure
+
+    def _interval(self, chosen: np.ndarray, alpha: float) -> tuple[Tensor, Tensor]:
         """Return the two ends of the chosen rows' intervals, in either order."""
-        distribution, points = self._distribution.take(chosen), self._request.points
+        distribution, points = self._distribution.take(whole(chosen)), self._request.points
         if distribution.support.steps and self._quantity is QUANTILE:
             return band_crossings(distribution, points, partial(self._hazard_band, chosen, alpha))
         if (
@@ -202,24 +229,26 @@ class Prediction:
         restore = self._quantity.restore
         return restore(distribution, low, points), restore(distribution, high, points)
 
-    def _hazard_band(self, chosen: slice, alpha: float, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _hazard_band(
+        self, chosen: np.ndarray, alpha: float, y: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the cumulative hazard at these times, and the ends of its confidence interval."""
-        quantity, distribution = QUANTITIES["cumhazard"], self._distribution.take(chosen)
+        quantity, distribution = QUANTITIES["cumhazard"], self._distribution.take(whole(chosen))
         linked, margins = self._linked(chosen, alpha, quantity.link, y)
         restored = partial(quantity.restore, distribution)
         return restored(linked, y), restored(linked - margins, y), restored(linked + margins, y)
 
     def _linked(
-        self, chosen: slice, alpha: float, link: Evaluate, points: Tensor
+        self, chosen: np.ndarray, alpha: float, link: Evaluate, points: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Return a quantity on its link scale and its margin of error, as (points, rows)."""
         rows = self._rows.take(chosen)
         if self._request.which == "location":
             fit = self._fit
             shift = _uncentring(fit, "location")[1] / fit.predictors["location"].unit
-            _, standard_errors, df = row_standard_errors(
-                fit, rows, 1, lambda c: c.location[0], shift
-            )
+            found = RowGradients.of(fit, rows, 1, lambda c: c.location[0])
+            found.slopes.add_(shift)
+            _, standard_errors, df = found.summary(fit, 1)
             margins = standard_errors * real(critical_value(alpha, df))
             return real(self._estimates[chosen]).T, margins * abs(fit.predictors["location"].unit)
 
@@ -228,7 +257,8 @@ class Prediction:
                 pairs = LeftTruncated.of(pairs, self._given[:, chosen].repeat(1, len(points)))
             return link(pairs, points.expand(-1, len(rows)).reshape(1, -1))
 
-        linked, standard_errors, df = row_standard_errors(self._fit, rows, len(points), of_pairs)
+        found = RowGradients.of(self._fit, rows, len(points), of_pairs)
+        linked, standard_errors, df = found.summary(self._fit, len(points))
         margins = standard_errors * real(critical_value(alpha, df))
         # At a bound of its range the quantity is certain.
         return linked, margins.masked_fill(linked.isinf(), 0.0)

@@ -6,7 +6,7 @@ between two finite bounds, the log of the distance from a single one, and otherw
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from drift_formula.distributions.standard import log1mexp
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError
 from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.families.quadrature import Piece
 from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.predict.distribution import expectation
@@ -120,6 +121,10 @@ class Quantity:
         Transforms back from that scale, given the distribution, the values there and the points.
     integral : bool
         Whether it evaluates each row's distribution at all its knots.
+    bounds : callable, optional
+        Returns the ends of its range, if ``link`` is `to_unbounded` with those.
+    piece : callable, optional
+        Returns the rule for its rise between neighbouring knots, if it is an integral up to ``at``.
     """
 
     takes: str
@@ -127,6 +132,8 @@ class Quantity:
     link: Evaluate
     restore: Callable[[PredictiveDistribution, Tensor, Tensor], Tensor]
     integral: bool = False
+    bounds: Bounds | None = None
+    piece: Callable[[PredictiveDistribution], Piece] | None = None
 
 
 def _latent(distribution: PredictiveDistribution, y: Tensor) -> Tensor:
@@ -198,7 +205,7 @@ def _bounded(takes: str, value: Evaluate, bounds: Bounds, integral: bool = True)
     def restore(distribution: PredictiveDistribution, linked: Tensor, at: Tensor) -> Tensor:
         return from_unbounded(linked, *map(real, bounds(distribution, at)))
 
-    return Quantity(takes, value, link, restore, integral)
+    return Quantity(takes, value, link, restore, integral, bounds)
 
 
 def mean_of(levels: np.ndarray | None) -> Quantity:
@@ -212,7 +219,8 @@ def mean_of(levels: np.ndarray | None) -> Quantity:
 
 def incidence_of(cause: int) -> Quantity:
     """Return the cumulative incidence of the cause with this index as a quantity."""
-    return _bounded("values", lambda c, y: c.incidence(y, cause), lambda c, _: (0, 1))
+    found = _bounded("values", lambda c, y: c.incidence(y, cause), lambda c, _: (0, 1))
+    return replace(found, piece=lambda c: c.incidence_piece(cause))
 
 
 def _share(part: str) -> Quantity:
@@ -222,6 +230,9 @@ def _share(part: str) -> Quantity:
 
 QUANTILE = Quantity("probabilities", _quantile, quantile_link, lambda c, z, _: c.at_latent(z))
 DENSITY = _of_log(lambda c, y: c.logpdf(y))
+_RMST = _bounded(
+    "values", lambda c, t: c.restricted_moment(t), lambda c, t: (c.support.limits[0], t)
+)
 QUANTITIES = {
     "median": QUANTILE,
     "quantile": QUANTILE,
@@ -231,9 +242,7 @@ QUANTITIES = {
     "hazard": _of_log(lambda c, y: c.log_hazard(y)),
     "cumhazard": _of_latent(lambda base, z: base.logsf(z).abs(), lambda c, y: c.logsf(y).abs()),
     "probabilities": DENSITY,
-    "rmst": _bounded(
-        "values", lambda c, t: c.restricted_moment(t), lambda c, t: (c.support.limits[0], t)
-    ),
+    "rmst": replace(_RMST, piece=lambda c: c.moment_piece()),
     "incidence": incidence_of(0),
     "proportion": _bounded("", lambda c, _: c.proportion(), lambda c, _: (0, 1), integral=False),
 }

@@ -15,7 +15,7 @@ from drift_formula.engine.device import real
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.fitted.model import FittedModel
 from drift_formula.inference.coefficients import critical_value
-from drift_formula.predict.delta import row_standard_errors
+from drift_formula.predict.delta import RowGradients
 from drift_formula.predict.quantities import quantile_link
 
 
@@ -25,12 +25,12 @@ def curved_interval(
     """Return the interval of each row's quantile at one probability, as (2, 1, rows)."""
     quantile = distribution.quantile(p)
     latent = partial(quantile_link, p=p, known=quantile)
-    _, error, df = row_standard_errors(fit, rows, 1, latent)
+    _, error, df = RowGradients.of(fit, rows, 1, latent).summary(fit, 1)
     critical, z = real(critical_value(alpha, df)), distribution.link.ppf(p)
     margin = critical * error * (distribution.link.logpdf(z) - distribution.logpdf(quantile)).exp()
 
     def variance(function: Callable[[PredictiveDistribution], Tensor]) -> Tensor:
-        return row_standard_errors(fit, rows, 1, function)[1].square()
+        return RowGradients.of(fit, rows, 1, function).summary(fit, 1)[1].square()
 
     def regression(part: str) -> Tensor:
         """Return how far a predictor moves with the quantile, over one margin of error."""

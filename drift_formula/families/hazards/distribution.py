@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -10,17 +9,18 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Response
-from drift_formula.data.rounding import snap_to
 from drift_formula.distributions.standard import BASES, BaseDistribution, log1mexp
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import REAL, real
+from drift_formula.engine.row_sum import Predictors
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import (
+    OfDraws,
     PredictiveDistribution,
     mix,
-    piecewise_integral,
 )
 from drift_formula.families.hazards.step_baseline import StepBaseline
+from drift_formula.families.quantile_search import searched_quantile
 
 D = TypeVar("D", bound="DerivedDistribution")
 NO_MEAN = (
@@ -31,9 +31,7 @@ NO_DENSITY = (
     "A step-function baseline has no density or hazard rate, and so no likelihood for a single "
     'observation. Ask for which="cumhazard" or "survival", or use cox, whose baseline is smooth.'
 )
-# Smooth cause-specific hazards are taken as proportional within each of this many parts of an
-# interval between knots.
-_SPLITS = 6
+_CENTRE_AND_SPREAD = [[0.16], [0.5], [0.84]]  # a normal mean, less and plus a standard deviation
 QUANTILE_SLACK = 1e-12  # so that the quantile of P(Y <= t) at a jump is t, despite rounding
 
 
@@ -70,18 +68,20 @@ class HazardDistribution(PredictiveDistribution):
         return mix(-self.hazards(y))
 
     def at_latent(self, z: Tensor) -> Tensor:
-        """Find the quantile by bisecting the bit patterns of floats, which is exact."""
-        goal, (least, most) = (
-            z.exp().expand(-1, len(self)) * (1 - QUANTILE_SLACK),
-            self.support.limits,
-        )
-        low, high = (_ordered(torch.full_like(goal, y).view(torch.int64)) for y in (least, most))
-        low = low - 1
-        for _ in range(64):
+        """Find the quantile by bisecting its `atoms` or else the bit patterns of floats."""
+        goal, atoms = z.exp().expand(-1, len(self)) * (1 - QUANTILE_SLACK), self.atoms
+
+        def value(places: Tensor) -> Tensor:
+            return _ordered(places).view(REAL) if atoms is None else atoms[places]
+
+        limits = _ordered(real(self.support.limits).view(torch.int64)).tolist()
+        first, last = limits if atoms is None else (0, len(atoms) - 1)
+        low, high = torch.full(goal.shape, first - 1), torch.full(goal.shape, last)
+        for _ in range((last - first + 1).bit_length()):
             middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
-            reached = -self.logsf(_ordered(middle).view(REAL)) >= goal
+            reached = -self.logsf(value(middle)) >= goal
             low, high = low.where(reached, middle), middle.where(reached, high)
-        return self.tied_to_observed(_ordered(high).view(REAL)).masked_fill(goal.isinf(), most)
+        return self.tied_to_observed(value(high)).masked_fill(goal.isinf(), self.support.limits[1])
 
     def logpdf(self, y: Tensor) -> Tensor:
         hazards = self.hazards(y)
@@ -150,12 +150,17 @@ class StepBaselineDistribution(HazardDistribution):
         strata = self.strata if len(self.strata) == 1 else self.strata[rows]
         return replace(super().take(rows), strata=strata)
 
+    def map_draws(self, function: OfDraws) -> "StepBaselineDistribution":
+        table, origins = function(self.table), function(self.origins)
+        return replace(super().map_draws(function), table=table, origins=origins)
+
     @property
     def _log_risks(self) -> Tensor:
         return (self.origins[:, None, self.strata] - self.location).clamp(-600, 600)
 
-    def tied_to_observed(self, y: Tensor) -> Tensor:
-        return real(snap_to(y.detach().numpy(), self.times))
+    @property
+    def jump_times(self) -> np.ndarray:
+        return self.times
 
     def hazards(self, y: Tensor) -> Tensor:
         places = self.baseline.places(self.strata, self.tied_to_observed(y))
@@ -201,6 +206,25 @@ class DerivedDistribution(HazardDistribution):
         """Wrap ``inner``, given the values of the subclass's further fields."""
         return cls(inner.support, inner.predictors, inner, *fields)
 
+    def _around(self: D, inner: PredictiveDistribution) -> D:
+        return replace(self, predictors=inner.predictors, inner=inner)
+
+    def with_predictors(self: D, predictors: Predictors) -> D:
+        return self._around(self.inner.with_predictors(predictors))
+
+    def map_draws(self: D, function: OfDraws) -> D:
+        return self._around(self.inner.map_draws(function))
+
+    def at_draws(self: D, draws: Tensor) -> D:
+        return self._around(self.inner.at_draws(draws))
+
+    def resolution(self) -> Tensor:
+        return self.inner.resolution()
+
+    @property
+    def interpolates(self) -> bool:  # type: ignore[override]
+        return self.inner.interpolates
+
     @property
     def largest(self) -> Tensor:
         return self.inner.largest
@@ -239,8 +263,20 @@ class DerivedDistribution(HazardDistribution):
     def before_jump(self, y: Tensor) -> tuple[Tensor, Tensor]:
         return self.inner.before_jump(y)
 
-    def tied_to_observed(self, y: Tensor) -> Tensor:
-        return self.inner.tied_to_observed(y)
+    @property
+    def jump_times(self) -> np.ndarray:
+        return self.inner.jump_times
+
+    def at_latent(self, z: Tensor) -> Tensor:
+        """Search from the quantiles of ``inner`` if it is smooth, which takes far fewer steps."""
+        support, limits = self.support, real(self.support.limits)
+        if support.steps or support.discrete or support.has_mass(limits).any():
+            return super().at_latent(z)
+        with torch.no_grad():
+            low, middle, high = self.inner.at_mean_draw().quantile(real(_CENTRE_AND_SPREAD))
+        if not ((limits[0] < low) & (low < high) & (high < 1e150)).all():
+            return super().at_latent(z)
+        return searched_quantile(self, z, (middle, ((high - low) / 2).square()))
 
     def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
         found = super().moment(order, about)
@@ -256,6 +292,7 @@ class LeftTruncated(DerivedDistribution):
     A mixture over draws is conditioned as a whole, and not draw by draw.
     """
 
+    interpolates = False  # as each row may have its own start
     start: Tensor
 
     def take(self, rows: Rows) -> "LeftTruncated":
@@ -294,79 +331,3 @@ class LeftTruncated(DerivedDistribution):
         )
         found = (after - before) * (-self.inner.logsf(self.start)).exp()
         return found.clamp(0, 1) * (y > self.start)
-
-
-@dataclass(frozen=True)
-class CompetingRisks(DerivedDistribution):
-    """The time to the first of several competing events, from their cause-specific hazards.
-
-    ``inner`` is the first of the ``causes``.
-    """
-
-    causes: tuple[PredictiveDistribution, ...]
-
-    @classmethod
-    def of(cls, inner: PredictiveDistribution, *fields: Any) -> "CompetingRisks":
-        """Use the widest of the causes' supports, as only some may have events before time 0."""
-        found = super().of(inner, *fields)
-        supports = (cause.support for cause in (inner, *found.causes))
-        return replace(found, support=min(supports, key=lambda support: support.limits[0]))
-
-    @property
-    def effort(self) -> int:
-        return sum(cause.effort for cause in self.causes)
-
-    @property
-    def by_cause(self) -> tuple[PredictiveDistribution, ...]:
-        return self.causes
-
-    def with_causes(self, causes: list[PredictiveDistribution]) -> "CompetingRisks":
-        return CompetingRisks.of(causes[0], tuple(causes))
-
-    def take(self, rows: Rows) -> "CompetingRisks":
-        return self.with_causes([cause.take(rows) for cause in self.causes])
-
-    def hazards(self, y: Tensor) -> Tensor:
-        return reduce(torch.add, (cause.hazards(y) for cause in self.causes))
-
-    def tied_to_observed(self, y: Tensor) -> Tensor:
-        return reduce(lambda values, cause: cause.tied_to_observed(values), self.causes, y)
-
-    def log_hazards(self, y: Tensor) -> Tensor:
-        return torch.stack([cause.log_hazards(y) for cause in self.causes]).logsumexp(0)
-
-    def knots(self) -> Tensor:
-        each = [cause.knots() for cause in self.causes]
-        width = max(knots.shape[1] for knots in each)
-        return torch.cat([knots.expand(-1, width) for knots in each]).sort(0).values
-
-    def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
-        found = HazardDistribution.moment(self, order, about)
-        with torch.no_grad():
-            infinite = torch.stack([c.moment(order, about).isinf() for c in self.causes]).all(0)
-        return found.masked_fill(infinite, math.inf)
-
-    def incidence(self, y: Tensor, cause: int) -> Tensor:
-        """Return the cumulative incidence of one cause.
-
-        The probability of failing in each interval is divided among the causes in proportion to
-        their hazard increments. So the incidences and survival add up to 1. For step hazards this
-        is the matrix exponential form of the Aalen-Johansen estimator.
-        """
-
-        def piece(start: Tensor, end: Tensor) -> Tensor:
-            before, after = (
-                torch.stack([each.hazards(t).clamp(max=1e300) for each in self.causes])
-                for t in (start, end)
-            )
-            increments = (after - before).clamp(min=0)
-            total = increments.sum(0).clamp(min=1e-100)
-            return ((-before.sum(0)).exp() * -(-total).expm1() / total * increments[cause]).mean(0)
-
-        knots = self.knots()
-        if not self.support.steps:
-            steps = torch.arange(_SPLITS, dtype=REAL)[:, None] / _SPLITS
-            logs = knots.clamp(min=1e-300).log()
-            finer = (logs[:-1, None] + steps * logs.diff(dim=0)[:, None]).flatten(0, 1).exp()
-            knots = torch.cat([0 * knots[:1] - 1e-300, finer])
-        return piecewise_integral(knots, y, piece)

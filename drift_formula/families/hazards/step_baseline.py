@@ -207,10 +207,11 @@ class StepBaseline:
                 runs[places].T, table, mode="sum", per_sample_weights=shares
             )
         # A jump contributes to every look-up at or after its position.
-        places, order = places.sort(0, descending=True)
-        later = gradients.gather(0, order).cumsum(0)
-        increments = -pad(variances[places], (0, 0, 0, 1)).diff(dim=0)
-        return by_coefficient, (later.square() * increments).sum(0)
+        # The look-ups of an integral come in sorted runs, which numpy merges in linear time.
+        order = whole(np.argsort(places.T.contiguous().numpy(), kind="stable")).flip(1)
+        later = gradients.T.gather(1, order).cumsum(1)
+        increments = pad(variances[places.T.gather(1, order)], (0, 1)).diff(dim=1)
+        return by_coefficient, -(later.square() * increments).sum(1)
 
     def in_total(self, places: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
         """Apply the delta method to the sum over the rows.

@@ -26,6 +26,7 @@ class ParametricPredictive(PredictiveDistribution):
     """``trials`` are those of a binomial response, where they are known."""
 
     closed_moments: ClassVar[bool] = True
+    interpolates: ClassVar[bool] = True
     formulas: ParametricDistribution
     trials: Tensor | None
 
@@ -37,6 +38,9 @@ class ParametricPredictive(PredictiveDistribution):
     def take(self, rows: Rows) -> "ParametricPredictive":
         trials = None if self.trials is None else self.trials[rows]
         return replace(super().take(rows), trials=trials)
+
+    def shape_parameters(self) -> list[Tensor]:
+        return [] if self.trials is None else [self.trials[:, None]]
 
     @property
     def curved_quantiles(self) -> bool:
@@ -110,6 +114,9 @@ class ParametricPredictive(PredictiveDistribution):
 
     def at_latent(self, z: Tensor) -> Tensor:
         return searched_quantile(self, z)
+
+    def near_latent(self, z: Tensor) -> Tensor:
+        return searched_quantile(self, z, rough=True)
 
     def half_deviance(self, response: Response) -> Tensor:
         """Search for each row's best location by secant steps, from the family's guess."""

@@ -12,7 +12,7 @@ from drift_formula.distributions.standard import BASES, LONG_TAILED, BaseDistrib
 from drift_formula.distributions.support import Bounded, Levels
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import REAL, real
-from drift_formula.families.distribution import PredictiveDistribution, mix
+from drift_formula.families.distribution import OfDraws, PredictiveDistribution, mix
 from drift_formula.families.transformation.likelihood import EXACT, Bounds, Censored
 from drift_formula.flows.flow import Flow
 
@@ -60,8 +60,8 @@ class TransformationDistribution(PredictiveDistribution):
         weights = self.weights if self.weights.shape[1] == 1 else self.weights[:, rows]
         return replace(super().take(rows), weights=weights)
 
-    def at_mean_draw(self) -> "TransformationDistribution":
-        return replace(super().at_mean_draw(), weights=self.weights.mean(0, True))
+    def map_draws(self, function: OfDraws) -> "TransformationDistribution":
+        return replace(super().map_draws(function), weights=function(self.weights))
 
     def at_draws(self, draws: Tensor) -> "TransformationDistribution":
         weights = self.weights.expand(-1, len(self), -1)[draws, torch.arange(len(self))]
@@ -191,6 +191,11 @@ class TransformationDistribution(PredictiveDistribution):
             if self.support.discrete
             else self._continuous_mixture_quantile(z)
         )
+
+    def near_latent(self, z: Tensor) -> Tensor:
+        if len(self.location) > 1:
+            return self.at_latent(z)
+        return self.flow.restore(self._inverse_flow(z, polish=0)[0])
 
     def _tail_error(self, latent: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
         """Return how far the mixture's cdf exceeds F(z), and the log of its smaller tail.

@@ -1,6 +1,7 @@
 """The exact predictive distribution of least squares, which allows for its estimation error."""
 
 from dataclasses import dataclass, fields
+from typing import ClassVar
 
 import torch
 from scipy import special
@@ -22,6 +23,7 @@ class StudentPrediction(TransformationDistribution):
     the exponential of a t variable has no moments.
     """
 
+    interpolates: ClassVar[bool] = False  # which would mix the draws
     centre: Tensor
     spread: Tensor
     df: float

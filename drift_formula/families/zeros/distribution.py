@@ -16,7 +16,6 @@ from drift_formula.data.dataset import Response
 from drift_formula.distributions.support import NonNegative
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import real
-from drift_formula.engine.row_sum import Predictors
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import DerivedDistribution
 from drift_formula.families.quantile_search import searched_quantile
@@ -51,24 +50,8 @@ class ZeroModified(DerivedDistribution):
     def closed_moments(self) -> bool:  # type: ignore[override]
         return self.inner.closed_moments
 
-    @property
-    def interpolates(self) -> bool:  # type: ignore[override]
-        return self.inner.interpolates
-
     def take(self: Z, rows: Rows) -> Z:
         return self.around(self.inner.take(rows))
-
-    def with_predictors(self: Z, predictors: Predictors) -> Z:
-        return self.around(self.inner.with_predictors(predictors))
-
-    def at_mean_draw(self: Z) -> Z:
-        return self.around(self.inner.at_mean_draw())
-
-    def at_draws(self: Z, draws: Tensor) -> Z:
-        return self.around(self.inner.at_draws(draws))
-
-    def resolution(self) -> Tensor:
-        return self.inner.resolution()
 
     def hazards(self, y: Tensor) -> Tensor:
         return (self.inner.hazards(y) - self.log_factor).masked_fill(y < 0, 0)

@@ -122,22 +122,22 @@ class CorrectedMixture(Mixture):
         found = self.balance.weighted(residuals, slopes + floor, (targets + floor) / per, False)
 
         def gradients(each: RowAverages) -> Linearised:
-            return (replace(each, shares=each.shares[0]).integral if integral else each.of)(
-                value, point
-            )
+            if integral:
+                return replace(each, shares=each.shares[0]).integral(mean_of(None), point)
+            return each.of(value, point)
 
         return self._corrected(plain, [found], _Parts(residuals[None], gradients))
 
     def restricted_mean(self, points: Tensor) -> Linearised:
         """Return it with one set of weights for all points, as it is an integral up to them."""
-        donors, value = self.donors, QUANTITIES["rmst"].value
+        donors, rmst = self.donors, QUANTITIES["rmst"]
         inner = points.clamp(max=donors.ends[1]) if donors.censored else points
-        fitted = row_values(donors.distribution, value, inner, integral=True)
-        fitted = donors.baseline(fitted, value, inner, True)
+        fitted = row_values(donors.distribution, rmst.value, inner, integral=True)
+        fitted = donors.baseline(fitted, rmst.value, inner, True)
         errors = torch.stack([*map(donors.residuals.restricted_mean, inner[:, 0].tolist(), fitted)])
         even = torch.ones_like(errors[0]), torch.ones_like(self.shares)
         found = [self.balance.weighted(each, *even, share=False) for each in errors]
-        parts = _Parts(errors, lambda d: replace(d, shares=d.shares[0]).integral(value, inner))
+        parts = _Parts(errors, lambda d: replace(d, shares=d.shares[0]).integral(rmst, inner))
         corrected = self._corrected(plain := self.plain.restricted_mean(inner), found, parts)
         if inner.equal(points):
             return corrected
