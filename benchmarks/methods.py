@@ -320,7 +320,9 @@ def main() -> None:
     given = parser.parse_args()
     sizes = [Size(rows) for rows in given.rows]
     if given.grow:
-        sizes = [Size(20_000, **{given.grow: count}) for count in GROWTH[given.grow]]
+        sizes = [
+            Size(20_000, **{given.grow: count}) for count in GROWTH[given.grow][given.profile :]
+        ]
     tasks = {
         (model, *size, call): partial(measure, model, size, call, given.limit, given.profile)
         for size in sizes

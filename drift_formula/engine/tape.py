@@ -6,16 +6,19 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from drift_formula.engine.design.matrix import DesignMatrix
+
 
 class Watched(NamedTuple):
     """An autograd leaf that is linear in some coefficients.
 
     Row i's values in ``leaf`` are kron(``design[i]``, I) @ ``jacobian`` @ theta[``span``].
+    A `DesignMatrix`, whose factors stay sparse in a total, has one value for each row.
     """
 
     leaf: Tensor
     span: slice
-    design: Tensor
+    design: Tensor | DesignMatrix
     jacobian: Tensor | None
 
 
@@ -79,11 +82,16 @@ class Tape:
     others: list[Tensor] = field(default_factory=list)
 
     def watch(
-        self, values: Tensor, span: slice, design: Tensor, jacobian: Tensor | None = None
+        self,
+        values: Tensor,
+        span: slice,
+        design: Tensor | DesignMatrix,
+        jacobian: Tensor | None = None,
     ) -> Tensor:
         """Record the values, which are ordered by row, and return them as an autograd leaf."""
         leaf = values.detach().clone().requires_grad_()
-        self.watched.append(Watched(leaf, span, design.expand(self.count, -1), jacobian))
+        design = design.expand(self.count, -1) if isinstance(design, Tensor) else design
+        self.watched.append(Watched(leaf, span, design, jacobian))
         return leaf
 
     def errors(self, count: int) -> Tensor:
@@ -127,7 +135,8 @@ class Tape:
         noise = sum((each.square().sum(1) for each in self._by_error()), noise)
         found, lookups = self._pop_gradients()
         total = lookups[1].new_zeros(self.count, self.size)
-        for (_, span, design, jacobian), gradient in found:
+        for (_, span, given, jacobian), gradient in found:
+            design = given if isinstance(given, Tensor) else given.dense()
             if jacobian is None and gradient.shape[1] == 1:
                 total[:, span].addcmul_(design, gradient)
                 continue
@@ -149,7 +158,10 @@ class Tape:
         found, lookups = self._pop_gradients()
         total = lookups[1].new_zeros(self.size)
         for (_, span, design, jacobian), gradient in found:
-            products = (design.T @ gradient).flatten()
+            if isinstance(design, Tensor):
+                products = (design.T @ gradient).flatten()
+            else:
+                products = design.transposed_times(gradient[:, 0])
             total[span] += products if jacobian is None else products @ jacobian
         if self.steps is None:
             return total, total[:0], torch.cat([total[:0], *noise])

@@ -16,7 +16,7 @@ from drift_formula.distributions.support import Levels, Support
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.row_sum import Predictors
-from drift_formula.families.quadrature import Piece, gauss_legendre, piecewise_integral
+from drift_formula.families.quadrature import Rule, gauss_legendre, piecewise_integral
 
 OfDraws = Callable[[Tensor], Tensor]
 C = TypeVar("C", bound="PredictiveDistribution")
@@ -318,28 +318,27 @@ class PredictiveDistribution:
         z = torch.where(low < 0.5, base.ppf(low), base.isf((-_KNOTS).exp()))
         return middle.near_latent(z).clamp(1e-300 if self.support.exponential else -1e300, 1e300)
 
-    def moment_piece(self, order: int = 1, about: Tensor | float = 0.0) -> Piece:
-        """Return the rule for the rise of `restricted_moment` between neighbouring knots."""
+    def moment_rule(self, order: int = 1, about: Tensor | float = 0.0) -> Rule:
+        """Return the rule by which `restricted_moment` rises from the first knot."""
         flat = self.support.steps or self.support.discrete
 
         def integrand(y: Tensor) -> Tensor:
             survival = self.logsf(y).exp()
             return survival if order == 1 else order * (y - about) ** (order - 1) * survival
 
-        return gauss_legendre(integrand, 1 if flat else 4, self.support.exponential and not flat)
+        logarithmic = self.support.exponential and not flat
+        return self.knots(), gauss_legendre(integrand, 1 if flat else 4, logarithmic)
 
     def restricted_moment(
         self, limit: Tensor, order: int = 1, about: Tensor | float = 0.0
     ) -> Tensor:
         """Return E (min(Y, limit) - about)^order, of which the restricted mean is one case."""
-        knots, piece = self.knots(), self.moment_piece(order, about)
+        knots, piece = self.moment_rule(order, about)
         return (limit.minimum(knots[:1]) - about) ** order + piecewise_integral(knots, limit, piece)
 
-    def incidence_piece(self, cause: int) -> Piece:
-        """Return the rule for the rise of `incidence` between neighbouring knots."""
-        return lambda y: (
-            self.incidence(y.flatten(0, 1), cause).unflatten(0, y.shape[:2]).diff(dim=0)
-        )
+    def incidence_rule(self, cause: int) -> Rule:
+        """Return the rule by which `incidence` rises, where there are competing causes."""
+        raise NotImplementedError
 
     def incidence(self, y: Tensor, cause: int) -> Tensor:
         """Return the cumulative incidence at y of the cause with this index."""

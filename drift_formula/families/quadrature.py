@@ -11,6 +11,8 @@ from drift_formula.engine.device import real
 
 # Returns the integrals between consecutive edges, which are stacked as (edges, points, rows).
 Piece = Callable[[Tensor], Tensor]
+# Each row's increasing knots, and the rule for the pieces between them.
+Rule = tuple[Tensor, Piece]
 
 
 def search_columns(knots: Tensor, y: Tensor, right: bool = False) -> Tensor:

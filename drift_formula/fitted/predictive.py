@@ -137,13 +137,13 @@ def recorded_distribution(
     once = groupings if copies == 1 else groupings_of(fit.layout, rows)
     predicted = linear_predictors(fit, rows, theta[None], once, matrices)
     for part, values in predicted.items():
-        design, watched_span = matrices[part].dense(), span(part)
-        design = design if copies == 1 else design[index]
+        design = matrices[part] if copies == 1 else matrices[part].take(index)
         if fit.groups is not None and part in groupings.designs:
             following = real(groupings.designs[part] @ fit.groups.slopes)
-            following[:, watched_span] += design
-            design, watched_span = following, everything
-        tape.predictors[part] = tape.watch(values[..., index], watched_span, design)
+            following[:, span(part)] += design.dense()
+            tape.predictors[part] = tape.watch(values[..., index], everything, following)
+        else:
+            tape.predictors[part] = tape.watch(values[..., index], span(part), design)
     if fit.groups is not None:
         fit.groups.warn_of_standard_errors(groupings)
         root = groupings.root(theta.numpy())

@@ -203,8 +203,8 @@ def _rises(
     yield quantity.value(distribution, points[:1])[0]
     if len(points) == 1:
         return
-    assert quantity.piece is not None
-    knots, piece = distribution.knots(), quantity.piece(distribution)
+    assert quantity.rule is not None
+    knots, piece = quantity.rule(distribution)
     places = search_columns(knots, points.expand(-1, knots.shape[1]))
     knots = pad(pad(knots, (0, 0, 1, 0), value=-math.inf), (0, 0, 0, 1), value=math.inf)
     for j, (start, end) in enumerate(pairwise(points[:, 0].tolist())):
@@ -241,7 +241,8 @@ class RowAverages:
     def _chunks(self, count: int, points: int) -> list[slice]:
         distribution = self.distribution
         held = (points + distribution.effort) * distribution.copies * distribution.width
-        step = math.ceil(_CELLS / max(held, len(self.fit.covariance)))
+        # Predicted random effects follow all the coefficients, which makes their design dense.
+        step = math.ceil(_CELLS / max(held, len(self.fit.covariance) if self.fit.groups else 0))
         return [slice(start, start + step) for start in range(0, count, step)]
 
     def check_gradient_size(self, points: int) -> None:

@@ -21,7 +21,7 @@ from drift_formula.distributions.standard import log1mexp
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.quadrature import Piece
+from drift_formula.families.quadrature import Rule
 from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.predict.distribution import expectation
@@ -123,8 +123,8 @@ class Quantity:
         Whether it evaluates each row's distribution at all its knots.
     bounds : callable, optional
         Returns the ends of its range, if ``link`` is `to_unbounded` with those.
-    piece : callable, optional
-        Returns the rule for its rise between neighbouring knots, if it is an integral up to ``at``.
+    rule : callable, optional
+        Returns the rule by which it rises, if it is an integral up to ``at``.
     """
 
     takes: str
@@ -133,7 +133,7 @@ class Quantity:
     restore: Callable[[PredictiveDistribution, Tensor, Tensor], Tensor]
     integral: bool = False
     bounds: Bounds | None = None
-    piece: Callable[[PredictiveDistribution], Piece] | None = None
+    rule: Callable[[PredictiveDistribution], Rule] | None = None
 
 
 def _latent(distribution: PredictiveDistribution, y: Tensor) -> Tensor:
@@ -220,7 +220,7 @@ def mean_of(levels: np.ndarray | None) -> Quantity:
 def incidence_of(cause: int) -> Quantity:
     """Return the cumulative incidence of the cause with this index as a quantity."""
     found = _bounded("values", lambda c, y: c.incidence(y, cause), lambda c, _: (0, 1))
-    return replace(found, piece=lambda c: c.incidence_piece(cause))
+    return replace(found, rule=lambda c: c.incidence_rule(cause))
 
 
 def _share(part: str) -> Quantity:
@@ -242,7 +242,7 @@ QUANTITIES = {
     "hazard": _of_log(lambda c, y: c.log_hazard(y)),
     "cumhazard": _of_latent(lambda base, z: base.logsf(z).abs(), lambda c, y: c.logsf(y).abs()),
     "probabilities": DENSITY,
-    "rmst": replace(_RMST, piece=lambda c: c.moment_piece()),
+    "rmst": replace(_RMST, rule=lambda c: c.moment_rule()),
     "incidence": incidence_of(0),
     "proportion": _bounded("", lambda c, _: c.proportion(), lambda c, _: (0, 1), integral=False),
 }

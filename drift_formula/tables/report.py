@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import matplotlib.pyplot as plt
 import pandas as pd
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from drift_formula.fitted.base import Results
@@ -123,6 +124,8 @@ def _image(figure: Figure, description: str) -> str:
     # Closed first, so that neither a notebook nor a later plt.show() displays it.
     plt.close(figure)
     picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=160, facecolor="white")
+    # Unlike savefig, the canvas does not rehearse the drawing of a figure that has a layout engine.
+    figure.set(dpi=160, facecolor="white")
+    FigureCanvasAgg(figure).print_png(picture)
     source = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
     return f'<img alt="{description}" width="{96 * figure.get_figwidth():.0f}" src="{source}">'

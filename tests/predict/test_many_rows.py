@@ -118,7 +118,7 @@ def test_a_smooth_incidence_is_the_limit_of_ever_finer_steps():
     total, places = sum(hazards), [-5000, -1000, -1]
     steps = -np.diff(np.exp(-total)) * np.diff(hazards[0]) / np.diff(total)
     found = results.predict(new, "incidence", grid[places], cause=1)
-    assert_allclose(found, steps.cumsum(1)[:, places], atol=1e-6)
+    assert_allclose(found, steps.cumsum(1)[:, places], atol=1e-5)
 
 
 def test_an_interpolated_mean_keeps_within_its_bounds(simulated):

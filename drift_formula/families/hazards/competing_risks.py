@@ -10,9 +10,14 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.design.matrix import Rows
+from drift_formula.engine.device import REAL
 from drift_formula.families.distribution import OfDraws, PredictiveDistribution
 from drift_formula.families.hazards.distribution import DerivedDistribution, HazardDistribution
-from drift_formula.families.quadrature import Piece, piecewise_integral
+from drift_formula.families.quadrature import Rule, piecewise_integral
+
+# Smooth cause-specific hazards are taken as proportional within each of this many parts of an
+# interval between knots.
+_SPLITS = 6
 
 
 @dataclass(frozen=True)
@@ -73,43 +78,32 @@ class CompetingRisks(DerivedDistribution):
             infinite = torch.stack([c.moment(order, about).isinf() for c in self.causes]).all(0)
         return found.masked_fill(infinite, math.inf)
 
-    def _at_edges(self, edges: Tensor) -> list[Tensor]:
-        """Return each cause's cumulative hazard at the edges, as (draws, edges, points, rows)."""
-        each = (cause.hazards(edges.flatten(0, 1)) for cause in self.causes)
-        return [hazards.clamp(max=1e300).unflatten(1, edges.shape[:2]) for hazards in each]
-
-    def incidence_piece(self, cause: int) -> Piece:
+    def incidence_rule(self, cause: int) -> Rule:
         """Divide the probability of failing in each interval among the causes.
 
         It is divided in proportion to their hazard increments, so the incidences and survival add
         up to 1. For step hazards this is the matrix exponential form of the Aalen-Johansen
-        estimator. For smooth ones its error is of second order, and Richardson's extrapolation from
-        the two halves of the interval removes that.
+        estimator.
         """
 
         def piece(edges: Tensor) -> Tensor:
-            if self.support.steps:
-                failing, share = _failures(self._at_edges(edges), cause)
-                return (failing * share).mean(0)
-            roots = edges.clamp(min=0).sqrt()
-            halved = torch.stack([edges[:-1], roots[:-1] * roots[1:]], 1).flatten(0, 1)
-            hazards = self._at_edges(torch.cat([halved, edges[-1:]]))
-            halves = torch.mul(*_failures(hazards, cause)).unflatten(1, (-1, 2)).sum(2)
-            failing, share = _failures([each[:, ::2] for each in hazards], cause)
-            return ((4 * halves - failing * share) / 3).clamp(0 * failing, failing).mean(0)
+            each = [
+                part.hazards(edges.flatten(0, 1)).clamp(max=1e300).unflatten(1, edges.shape[:2])
+                for part in self.causes
+            ]
+            increments = [hazards.diff(dim=1).clamp(min=0) for hazards in each]
+            total = reduce(torch.add, increments).clamp(min=1e-100)
+            survival = (-reduce(torch.add, each)).exp()[:, :-1]
+            return -(survival * (-total).expm1() / total * increments[cause]).mean(0)
 
-        return piece
-
-    def incidence(self, y: Tensor, cause: int) -> Tensor:
         knots = self.knots()
         if not self.support.steps:
-            knots = torch.cat([0 * knots[:1] - 1e-300, knots])
-        return piecewise_integral(knots, y, self.incidence_piece(cause))
+            steps = torch.arange(_SPLITS, dtype=REAL)[:, None] / _SPLITS
+            logs = knots.clamp(min=1e-300).log()
+            finer = (logs[:-1, None] + steps * logs.diff(dim=0)[:, None]).flatten(0, 1).exp()
+            knots = torch.cat([0 * knots[:1] - 1e-300, finer])
+        return knots, piece
 
-
-def _failures(hazards: list[Tensor], cause: int) -> tuple[Tensor, Tensor]:
-    """Return the probability of failing between consecutive edges, and one cause's share of it."""
-    increments = [each.diff(dim=1).clamp(min=0) for each in hazards]
-    total = reduce(torch.add, increments).clamp(min=1e-100)
-    survival = (-reduce(torch.add, hazards)[:, :-1]).exp()
-    return survival * -(-total).expm1(), increments[cause] / total
+    def incidence(self, y: Tensor, cause: int) -> Tensor:
+        knots, piece = self.incidence_rule(cause)
+        return piecewise_integral(knots, y, piece)
