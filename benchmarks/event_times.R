@@ -1,4 +1,4 @@
-# R's side of survival.py: the CPU time of coxph, with its formula, on the table from standard input.
+# R's side of event_times.py: the CPU time of coxph, with its formula, on the table from standard input.
 library(survival)
 formula <- as.formula(commandArgs(TRUE)[1])
 rows <- read.csv(file("stdin"), colClasses = "numeric")

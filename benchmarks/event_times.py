@@ -1,7 +1,7 @@
 """Speed of coxph compared with R, and coverage and type I error rates of survival models.
 
-OMP_NUM_THREADS=1 python benchmarks/survival.py speed
-OMP_NUM_THREADS=1 python benchmarks/survival.py simulations [--runs N] [--cases finegray ...]
+OMP_NUM_THREADS=1 python benchmarks/event_times.py speed
+OMP_NUM_THREADS=1 python benchmarks/event_times.py simulations [--runs N] [--cases finegray ...]
 
 Times are CPU seconds on one thread, so a busy machine changes them little.
 """
@@ -255,7 +255,7 @@ def timing(n: int, strata: int) -> Figures:
         results = drift(formula, rows, family="coxph").fit(progress=False)
         errors = results.bse
         seconds.append(time.process_time() - start)
-    theirs = run_r("survival.R", rows, formula)
+    theirs = run_r("event_times.R", rows, formula)
     return {
         "ours": np.median(seconds),
         "R": theirs["seconds"],
