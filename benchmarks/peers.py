@@ -82,7 +82,9 @@ COXPH = f"Surv(time, event) | {LINEAR} ~ coxph"
 CASES = {
     "mixed": Case(200_000, "grouped | x0 + (1 + x0 | g) ~ normal", mixedlm, 1),
     "additive": Case(100_000, f"curved | {CURVES} ~ normal", mgcv_rust, 0.75),
-    "logit": Case(1_000_000, f"binary | {LINEAR} ~ logit", partial(glum, "binomial", "binary", []), 0.5),
+    "logit": Case(
+        1_000_000, f"binary | {LINEAR} ~ logit", partial(glum, "binomial", "binary", []), 0.5
+    ),
     "coxph": Case(200_000, COXPH, survival, 0.5),
     "poisson": Case(
         1_000_000,

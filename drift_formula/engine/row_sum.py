@@ -14,6 +14,7 @@ from drift_formula.engine.design.layout import FAMILY_PARAMS, VARYING, Layout
 from drift_formula.engine.design.matrix import Columns, DesignMatrix, Rows
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.optimise.constraints import WeightTransform
+from drift_formula.engine.sums_of_squares import SumsOfSquares
 
 BATCH = 1_000_000  # rows per cross-product: large, as each batch pays for all the bins
 DERIVATIVE_ROWS = 125_000  # rows differentiated at once, which bounds the memory
@@ -65,6 +66,10 @@ class Likelihood:
     def information(self, eta: Predictors) -> Pairs:
         """Return the information of `derivatives`, in a form that autograd can differentiate."""
         return self.derivatives(eta).information
+
+    def is_normal(self) -> bool:
+        """Return whether the predictor ``first`` is a normal response, observed in every row."""
+        return False
 
     def log_unit(self, predictor: str) -> str | None:
         """Return the name of the linear predictor that is the log of this one's unit, if any."""
@@ -151,7 +156,23 @@ class RowSum(Objective):
             for name, design in self.designs.items()
         }
 
+    @cached_property
+    def squares(self) -> SumsOfSquares | None:
+        """The same likelihood from cross-products, for a normal response with one variance."""
+        location, scale = self.designs.get("location"), self.designs.get("scale")
+        if location is None or scale is None or not self.likelihood.is_normal():
+            return None
+        if scale.width != 1 or location.width != self.layout.size - 1 or scale.dense().ne(1).any():
+            return None
+        offsets = {name: design.offset for name, design in self.designs.items()}
+        constant = self.weights @ self.likelihood.log(offsets | {"location": offsets["first"]})
+        weights = self.weights * (-2 * scale.offset).exp() if scale.offset.any() else self.weights
+        response, count = offsets["first"] - location.offset, float(self.weights.sum())
+        return SumsOfSquares(location, response, weights, count, float(constant))
+
     def value(self, theta: Tensor) -> float:
+        if self.squares:
+            return self.squares.value(self.squares.at(theta))
         return sum(
             float(batch.weights[rows] @ likelihood.log(eta))
             for batch in self.batches
@@ -178,6 +199,8 @@ class RowSum(Objective):
             total[key][rows] = values
 
     def expand(self, theta: Tensor) -> Expansion:
+        if self.squares:
+            return self.squares.expand(self.squares.at(theta))
         value, gradient, family = 0.0, torch.zeros_like(theta), self._family_span
         information, hessian_correction = theta.new_zeros(len(theta), len(theta)), None
         for batch in self.batches:
@@ -208,6 +231,8 @@ class RowSum(Objective):
         )
 
     def trace_gradient(self, at: Expansion, covariance: Tensor) -> Tensor:
+        if squares := self.squares:
+            return squares.trace_gradient(squares.at(at.theta), squares.gram, covariance)
         family, gradient = self._family_span, torch.zeros_like(at.theta)
         jacobian = self.monotone.jacobian(at.theta[family])
         weight_covariance = self.monotone.transform(covariance.clone(), family, at.theta, back=True)

@@ -113,7 +113,8 @@ class GroupEffects:
         uncertainty.
         """
         found, groupings = objective.final_modes(theta), objective.groupings
-        slopes, factor = found.root @ objective.regression(found), found.factor
+        factor = found.factor
+        slopes = found.root @ factor.solve(objective.score_jacobian(found))
         slopes[:, groupings.positions] += groupings.slopes(found.u)
         if baseline:
             pinned = found.curvature.copy()

@@ -13,6 +13,7 @@ from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real, whole
 from drift_formula.engine.mixed.given_effects import GivenColumns
 from drift_formula.engine.mixed.groupings import Groupings
+from drift_formula.engine.mixed.linear import linear_mixed
 from drift_formula.engine.mixed.marginal import MarginalLikelihood
 from drift_formula.engine.mixed.quadrature import ORDERS, Quadrature
 from drift_formula.engine.objective import Objective
@@ -37,6 +38,8 @@ def marginal_of(
     """
     _check_size(groupings, independent.layout.size, labels)
     if isinstance(rows := objective_of(independent), RowSum):
+        if rows.squares and list(groupings.designs) == ["location"]:
+            return linear_mixed(rows, rows.squares, groupings)
         alone = len(groupings.each) == 1 and groupings.each[0].size in ORDERS
         return (Quadrature if alone and not by_laplace else MarginalLikelihood).of_rows(
             rows, groupings

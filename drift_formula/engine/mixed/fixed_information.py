@@ -10,15 +10,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from scipy import sparse
 from torch import Tensor
 
 from drift_formula.engine.device import real
 from drift_formula.engine.mixed.given_effects import GivenEffects, plain
-from drift_formula.engine.mixed.groupings import residualised
 from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
-from drift_formula.engine.objective import Expansion
 
 if TYPE_CHECKING:
     from drift_formula.engine.mixed.marginal import MarginalLikelihood
@@ -99,13 +96,7 @@ class FixedInformation:
 
     def weight_trace_gradient(self, covariance: Tensor) -> Tensor:
         """Return the gradient of tr(covariance @ H) / 2 through the observations' weights."""
-        if not sparse.issparse(self.curvature):
-            return torch.zeros_like(self.theta)
-        rows, groupings = self.given.independent(), self.objective.groupings
-        some = residualised(rows, self.theta, groupings, self.root @ self.sensitivity)
-        zeros = torch.zeros_like(covariance)
-        origin = Expansion(zeros[0], 0.0, zeros[0], zeros, zeros, zeros)
-        return some.trace_gradient(origin, covariance)
+        return self.given.projected_trace_gradient(self.root @ self.sensitivity, covariance)
 
     def between_groups(self, effects: np.ndarray, covariance: Tensor) -> np.ndarray:
         """Return Z' P Z, the information on some random effects if they were made fixed ones.

@@ -1,8 +1,8 @@
 """The log-likelihood conditional on the random effects b, and its derivatives."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -12,9 +12,9 @@ from scipy import sparse
 from torch import Tensor
 
 from drift_formula.engine.design.matrix import Columns
-from drift_formula.engine.device import real, whole
-from drift_formula.engine.mixed.groupings import Groupings
-from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky, block_diagonal
+from drift_formula.engine.device import real
+from drift_formula.engine.mixed.groupings import Groupings, residualised
+from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.row_sum import Predictors, RowDerivatives, RowSum
 
@@ -56,6 +56,13 @@ class GivenEffects:
         """Return the gradients of tr(covariance @ A) / 2 in theta and in b."""
         raise NotImplementedError
 
+    def projected_trace_gradient(self, sensitivity: np.ndarray, covariance: Tensor) -> Tensor:
+        """Return the gradient of tr(covariance @ H) / 2 through the observations' weights.
+
+        H is the information on theta if a step in it changes b by ``-sensitivity @ step``.
+        """
+        return torch.zeros_like(covariance[0])
+
     def independent(self) -> RowSum:
         raise NotImplementedError
 
@@ -68,14 +75,21 @@ class GivenEffects:
 class GivenRows(GivenEffects):
     """The case of conditionally independent observations, where A is sparse.
 
-    ``fixed`` has the linear predictors at b = 0.
+    ``fixed`` returns the linear predictors at b = 0.
     """
 
     rows: RowSum
     groupings: Groupings
     theta: Tensor
-    fixed: Predictors
+    fixed: Callable[[], Predictors]
     effects: np.ndarray
+
+    @classmethod
+    def at(
+        cls, rows: RowSum, groupings: Groupings, theta: Tensor, **more: Any
+    ) -> Callable[[np.ndarray], "GivenRows"]:
+        """Return it as a function of the effects."""
+        return partial(cls, rows, groupings, theta, cache(partial(rows.eta, theta)), **more)
 
     @cached_property
     def _shifts(self) -> Predictors:
@@ -84,7 +98,8 @@ class GivenRows(GivenEffects):
 
     @cached_property
     def eta(self) -> Predictors:
-        return self.fixed | {part: self.fixed[part] + b for part, b in self._shifts.items()}
+        fixed = self.fixed()
+        return fixed | {part: fixed[part] + b for part, b in self._shifts.items()}
 
     @cached_property
     def _derivatives(self) -> RowDerivatives:
@@ -115,27 +130,9 @@ class GivenRows(GivenEffects):
         return found
 
     def curvature(self, observed: bool = True) -> sparse.csr_array:
-        if len(self.groupings.each) == 1:
-            return block_diagonal(self._level_blocks(observed))
-        total, designs = None, self.groupings.designs
-        for a, left in designs.items():
-            each = self._information_with(self._derivatives, a, observed)
-            for b, right in designs.items():
-                block = left.T @ _scaled(right, plain(self.rows.weights * each[b]))
-                total = block if total is None else total + block
-        return sparse.csr_array(total)
-
-    def _level_blocks(self, observed: bool) -> np.ndarray:
-        """Return each level's block of A, for a single grouping factor."""
-        grouping = self.groupings.each[0]
-        blocks = np.empty((grouping.count, grouping.size, grouping.size))
-        for c, part in enumerate(grouping.parts):
-            each = self._information_with(self._derivatives, part, observed)
-            for e, other in enumerate(grouping.parts[: c + 1]):
-                by_row = plain(self.rows.weights * each[other]) * grouping.columns[:, c]
-                sums = np.bincount(grouping.codes, by_row * grouping.columns[:, e], grouping.count)
-                blocks[:, c, e] = blocks[:, e, c] = sums
-        return blocks
+        rows, parts = self._derivatives, self.groupings.designs
+        each = {part: self._information_with(rows, part, observed) for part in parts}
+        return self.groupings.cross_products(lambda a, b: plain(self.rows.weights * each[a][b]))
 
     def independent(self) -> RowSum:
         designs = dict(self.rows.designs)
@@ -147,17 +144,11 @@ class GivenRows(GivenEffects):
         return self.independent().expand(self.theta)
 
     def cross(self) -> np.ndarray:
-        total, device = np.empty((self.groupings.total, len(self.theta))), self.theta.device
-        for grouping, span in self.groupings:
-            levels = Columns.dummies(whole(grouping.codes), grouping.count).to(device)
-            for c, part in enumerate(grouping.parts):
-                column = real(grouping.columns[:, c]).to(device)
-                by_row = {
-                    k: v * column
-                    for k, v in self._information_with(self._derivatives, part).items()
-                }
-                found = self.rows.by_group(self.theta, levels, by_row)
-                total[span.start + c : span.stop : grouping.size] = plain(found)
+        total = np.empty((self.groupings.total, len(self.theta)))
+        for effects, part, levels, column in self.groupings.columns(self.theta.device):
+            each = self._information_with(self._derivatives, part)
+            by_row = {name: values * column for name, values in each.items()}
+            total[effects] = plain(self.rows.by_group(self.theta, levels, by_row))
         return total
 
     def _leverages(self, covariance: sparse.csr_array) -> Iterator[tuple[str, str, Tensor]]:
@@ -183,6 +174,12 @@ class GivenRows(GivenEffects):
                     by_row[name] += leverage * values / (4 * signed)
         return plain(self.rows.gradient_in_theta(self.theta, by_row)), self._to_effects(by_row)
 
+    def projected_trace_gradient(self, sensitivity: np.ndarray, covariance: Tensor) -> Tensor:
+        some = residualised(self.independent(), self.theta, self.groupings, sensitivity)
+        zeros = torch.zeros_like(covariance)
+        origin = Expansion(zeros[0], 0.0, zeros[0], zeros, zeros, zeros)
+        return some.trace_gradient(origin, covariance)
+
     def score_totals(self, groups: Columns) -> tuple[Tensor, Any]:
         assert groups.index is not None
         gradient, places = self._derivatives.gradient, plain(groups.index)
@@ -191,11 +188,6 @@ class GivenRows(GivenEffects):
             given = plain(self.rows.weights * gradient[part]), (places, np.arange(len(places)))
             by_effect = by_effect + sparse.csr_array(given, shape=shape) @ z
         return self.rows.by_group(self.theta, groups, gradient), by_effect
-
-
-def _scaled(design: sparse.csr_array, by_row: np.ndarray) -> sparse.csr_array:
-    values = (design.data.reshape(len(by_row), -1) * by_row[:, None]).ravel()
-    return sparse.csr_array((values, design.indices, design.indptr), shape=design.shape)
 
 
 @dataclass(frozen=True)

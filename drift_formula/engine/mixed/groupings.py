@@ -4,17 +4,20 @@ Lambda is the lower Cholesky factor of a level's covariance matrix, and its entr
 in theta. A variance of 0 is then an interior point, so no bounds are needed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import combinations_with_replacement, product
+from operator import add
 
 import numpy as np
+import torch
 from scipy import sparse
 from torch import Tensor
 
 from drift_formula.engine.design.layout import FAMILY_PARAMS, Layout
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
-from drift_formula.engine.device import real
+from drift_formula.engine.device import real, whole
 from drift_formula.engine.mixed.sparse_cholesky import block_diagonal
 from drift_formula.engine.optimise.constraints import WeightTransform
 from drift_formula.engine.row_sum import RowSum
@@ -114,6 +117,34 @@ class Groupings:
         """The transposes of `designs`."""
         return {part: design.T for part, design in self.designs.items()}
 
+    def cross_products(self, weights: Callable[[str, str], np.ndarray]) -> sparse.csr_array:
+        """Return Z'WZ, given the rows' weights for each pair of linear predictors."""
+        if len(self.each) > 1:
+            pairs = product(self.designs.items(), repeat=2)
+            blocks = [left.T @ _scaled(right, weights(a, b)) for (a, left), (b, right) in pairs]
+            return sparse.csr_array(reduce(add, blocks))
+        (grouping,), columns = self.each, self.each[0].columns.T
+        stack = np.empty((grouping.count, grouping.size, grouping.size))
+        for c, e in combinations_with_replacement(range(grouping.size), 2):
+            by_row = weights(grouping.parts[c], grouping.parts[e]) * columns[c] * columns[e]
+            stack[:, c, e] = stack[:, e, c] = np.bincount(grouping.codes, by_row, grouping.count)
+        return block_diagonal(stack)
+
+    def columns(self, device: torch.device) -> Iterator[tuple[slice, str, Columns, Tensor]]:
+        """Yield each random term's slice of b, its part, its levels' dummies and its covariate."""
+        for grouping, span in self:
+            levels = Columns.dummies(whole(grouping.codes), grouping.count).to(device)
+            for c, part in enumerate(grouping.parts):
+                effects = slice(span.start + c, span.stop, grouping.size)
+                yield effects, part, levels, real(grouping.columns[:, c]).to(device)
+
+    def crossed_with(self, design: DesignMatrix, weights: Tensor) -> np.ndarray:
+        """Return Z'WX, for random effects that all enter one linear predictor."""
+        total = np.empty((self.total, design.width))
+        for effects, _, levels, column in self.columns(weights.device):
+            total[effects] = DesignMatrix((levels,), weights).cross(design, weights * column).cpu()
+        return total
+
     def root(self, theta: np.ndarray) -> sparse.csr_array:
         """Return the block-diagonal Lambda of all levels."""
         blocks = (np.broadcast_to(g.root(theta), (g.count, g.size, g.size)) for g in self.each)
@@ -132,6 +163,11 @@ class Groupings:
         for j, (_, row, column) in enumerate(self.entries()):
             found[column if transposed else row, j] = values[row if transposed else column]
         return found
+
+
+def _scaled(design: sparse.csr_array, by_row: np.ndarray) -> sparse.csr_array:
+    values = (design.data.reshape(len(by_row), -1) * by_row[:, None]).ravel()
+    return sparse.csr_array((values, design.indices, design.indptr), shape=design.shape)
 
 
 def residualised(

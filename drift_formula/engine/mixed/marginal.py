@@ -85,9 +85,7 @@ class MarginalLikelihood(Objective):
     @classmethod
     def of_rows(cls, rows: RowSum, groupings: Groupings) -> Self:
         """Return L for observations that are independent given the random effects."""
-        return cls(
-            rows, groupings, lambda at: partial(GivenRows, rows, groupings, at, rows.eta(at))
-        )
+        return cls(rows, groupings, partial(GivenRows.at, rows, groupings))
 
     def modes(self, theta: Tensor) -> Modes | None:
         """Return the conditional modes by Newton's method, or None if it fails.
@@ -310,14 +308,13 @@ class MarginalLikelihood(Objective):
         found[columns] /= 2
         return found + found.T
 
-    def regression(self, modes: Modes) -> np.ndarray:
-        """Return du/dtheta, the Jacobian of the conditional modes."""
-        groupings, score_jacobian = self.groupings, -modes.root.T @ modes.given.cross()
-        score_jacobian[:, groupings.positions] = groupings.slopes(modes.given.score, True)
-        score_jacobian[:, groupings.positions] -= modes.root.T @ (
-            modes.curvature @ groupings.slopes(modes.u)
-        )
-        return modes.factor.solve(score_jacobian)
+    def score_jacobian(self, modes: Modes) -> np.ndarray:
+        """Return the derivatives in theta of the score for u."""
+        groupings, cross = self.groupings, modes.given.cross()
+        cross[:, groupings.positions] = modes.curvature @ groupings.slopes(modes.u)
+        found = -(modes.root.T @ cross)
+        found[:, groupings.positions] += groupings.slopes(modes.given.score, True)
+        return found
 
     def trace_gradient(self, at: Expansion, covariance: Tensor) -> Tensor:
         """Return an approximation from the conditional information, with b projected out."""

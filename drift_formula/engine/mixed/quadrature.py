@@ -92,7 +92,7 @@ class Quadrature(MarginalLikelihood):
             u = real(modes.u + deviations).view(-1, *shape).to(device)
             copies = torch.arange(len(u), device=device)[:, None]
             rows = torch.arange(count, device=device).repeat(len(u))
-            eta = {name: values[rows] for name, values in given.fixed.items()}
+            eta = {name: values[rows] for name, values in given.fixed().items()}
             for c, part in enumerate(grouping.parts):
                 eta[part] += (u[:, :, c].index_select(1, codes) * scaled[:, c]).flatten()
             cells = (copies * grouping.count + codes).flatten()
@@ -245,7 +245,7 @@ def quadrature_correction(objective: MarginalLikelihood, theta: Tensor) -> tuple
     Only the first grouping factor is integrated, with the others held at their modes.
     """
     modes, first = objective.final_modes(theta), objective.groupings.each[0]
-    if not isinstance(modes.given, GivenRows) or first.size not in ORDERS:
+    if type(modes.given) is not GivenRows or first.size not in ORDERS:
         return 0.0, 0 * theta
     others = modes.root @ modes.u
     others[: first.count * first.size] = 0

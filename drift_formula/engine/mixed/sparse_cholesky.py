@@ -159,6 +159,13 @@ class SparseCholesky:
     def _dense_size(self) -> int:
         return self.rest._dense_size if self.rest else self.roots.shape[1]
 
+    def inverse_blocks(self) -> np.ndarray:
+        """Return the blocks of inv(M) for a single grouping factor, with the levels last."""
+        if self.whole:
+            return self._inverse_rows[:, :, None]
+        roots = self.roots.transpose(1, 2, 0).copy()
+        return np.einsum("bag,bcg->acg", roots, roots)
+
     @cached_property
     def _inverse_rest(self) -> Any:
         """The block of inv(M) for the later factors, where their Schur complement is nonzero."""

@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Response
-from drift_formula.distributions.standard import BaseDistribution
+from drift_formula.distributions.standard import BASES, BaseDistribution
 from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDerivatives
 
@@ -203,6 +203,10 @@ class Censored(Likelihood):
     @cached_property
     def _entered(self) -> Tensor:
         return self.truncated.nonzero()[:, 0]
+
+    def is_normal(self) -> bool:
+        plain = self.base is BASES["normal"] and self.rounding is None
+        return plain and not ((self.kind != EXACT).any() or self.truncated.any())
 
     def _log_mass(self, z: Predictors) -> Tensor:
         """Return the log density or probability of each row's latent value or interval."""

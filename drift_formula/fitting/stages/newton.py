@@ -112,7 +112,9 @@ def _pilot(design: ModelDesign, on_progress: ProgressCallback) -> Start:
         return start
     if not design.in_memory:
         some, gain = design.row_sum, 0.5
-    elif isinstance(objective, RowSum) and len(objective) >= 4 * PILOT_ROWS:
+    elif (
+        isinstance(objective, RowSum) and len(objective) >= 4 * PILOT_ROWS and not objective.squares
+    ):
         generator = torch.Generator().manual_seed(0)
         chosen = torch.randint(len(objective), (PILOT_ROWS,), generator=generator)
         some, gain = objective.take(chosen.to(design.device)), 5.0
