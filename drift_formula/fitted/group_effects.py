@@ -15,7 +15,7 @@ from drift_formula.engine.mixed.given_effects import plain
 from drift_formula.engine.mixed.groupings import Grouping, Groupings
 from drift_formula.engine.mixed.marginal import MarginalLikelihood
 from drift_formula.engine.mixed.quadrature import Quadrature, quadrature_correction
-from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
+from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky, main_part
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.formula.expressions import factor_source
@@ -70,7 +70,7 @@ class GroupEffects:
     ----------
     modes, slopes : ndarray
         The conditional modes of b, and their derivatives with respect to the coefficients.
-    factor : Elimination
+    factor : SparseCholesky
         The Cholesky factor of the posterior precision of u, given the coefficients.
     marginal_minus_conditional : float
         The marginal log-likelihood less the log-likelihood at the modes. If the estimate is
@@ -117,14 +117,13 @@ class GroupEffects:
         slopes = found.root @ factor.solve(objective.score_jacobian(found))
         slopes[:, groupings.positions] += groupings.slopes(found.u)
         if baseline:
-            pinned = found.curvature.copy()
+            shifts, largest = [], main_part(found.curvature).diagonal().max()
             for grouping, span in groupings:
                 for c in np.flatnonzero((grouping.columns == 1).all(0)):
-                    intercepts = slice(span.start + c, span.stop, grouping.size)
-                    pinned[intercepts, intercepts] += (
-                        1e6 * (1 + pinned.diagonal().max()) / grouping.count
-                    )
-            factor = objective.factor(found.root, pinned) or factor
+                    shifts.append(shift := np.zeros(groupings.total))
+                    shift[span][c :: grouping.size] = (1e6 * (1 + largest) / grouping.count) ** 0.5
+            columns = np.reshape(shifts, (-1, groupings.total)).T
+            factor = factor.updated(found.root.T @ columns, 1) or factor
         value = objective.value(theta)
         if isinstance(objective, Quadrature) and objective.order > 1:
             nodes, laplace_error, gradient_correction = (

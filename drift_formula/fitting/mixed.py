@@ -11,6 +11,7 @@ from drift_formula import limits
 from drift_formula.engine.design.layout import Layout, Unnamed
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real, whole
+from drift_formula.engine.mixed.frailties import GivenRiskSets, spans_of
 from drift_formula.engine.mixed.given_effects import GivenColumns
 from drift_formula.engine.mixed.groupings import Groupings
 from drift_formula.engine.mixed.linear import linear_mixed
@@ -18,6 +19,7 @@ from drift_formula.engine.mixed.marginal import MarginalLikelihood
 from drift_formula.engine.mixed.quadrature import ORDERS, Quadrature
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.row_sum import RowSum
+from drift_formula.engine.survival.partial_likelihood import PartialLikelihood
 from drift_formula.exceptions import DataError
 from drift_formula.families.family import Family
 from drift_formula.fitted.group_effects import GroupEffects
@@ -44,6 +46,9 @@ def marginal_of(
         return (Quadrature if alone and not by_laplace else MarginalLikelihood).of_rows(
             rows, groupings
         )
+    if isinstance(rows, PartialLikelihood) and (spans := spans_of(rows, groupings)) is not None:
+        given = partial(GivenRiskSets.at, rows.rows, groupings, objective=rows, spans=spans)
+        return MarginalLikelihood(independent, groupings, given)
     if groupings.total > limits.MAX_COEFFICIENTS:
         raise DataError(
             f"{listing(labels)} has {groupings.total:,} effects. Where rows are compared with each "

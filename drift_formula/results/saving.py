@@ -90,7 +90,7 @@ class _DegreesOfFreedomForm(Form):
         return self._FORMS["basis" in stored].read(stored, known)
 
 
-_FACTOR = Fields(SparseCholesky, roots=PLAIN, coupling=AsParts())
+_FACTOR = Fields(SparseCholesky, roots=PLAIN, coupling=AsParts(), axes=PLAIN, stretches=PLAIN)
 _FACTOR.forms["rest"] = _FACTOR
 _ESTIMATES = Section(
     coefficients=TENSOR.at("theta"),

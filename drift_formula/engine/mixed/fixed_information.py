@@ -24,6 +24,18 @@ if TYPE_CHECKING:
 _REFINEMENTS = 3
 
 
+def explained(
+    root: sparse.csr_array, curvature: Any, cross: np.ndarray, sensitivity: np.ndarray
+) -> np.ndarray:
+    """Return the information on theta that the random effects take away.
+
+    In this form, an error in the ``sensitivity`` enters only by its square.
+    """
+    moves = root @ sensitivity
+    half = moves.T @ (cross - curvature @ moves / 2) - sensitivity.T @ sensitivity / 2
+    return half + half.T
+
+
 @dataclass(frozen=True)
 class FixedInformation:
     """The information H at one theta, with the random effects projected out.
@@ -78,8 +90,8 @@ class FixedInformation:
     @cached_property
     def matrix(self) -> Tensor:
         """H itself. The rows and columns of Lambda's entries are 0."""
-        shared = self._tensor((self.root.T @ self.cross).T @ self.sensitivity)
-        return self.objective.linear_hessian(self.given.expand()) - (shared + shared.T) / 2
+        shared = explained(self.root, self.curvature, self.cross, self.sensitivity)
+        return self.objective.linear_hessian(self.given.expand()) - self._tensor(shared)
 
     def lambda_slopes(self) -> Tensor:
         """Return the derivative of H in each entry of Lambda."""
@@ -103,8 +115,7 @@ class FixedInformation:
 
         ``covariance`` is that of the fixed effects.
         """
-        columns = self.curvature[:, effects]
-        columns = columns.toarray() if sparse.issparse(columns) else columns
+        columns = self.curvature @ (np.arange(len(self.cross))[:, None] == effects).astype(float)
         shared, residual = self.factor.whiten(self.root.T @ columns), self.residual[effects]
         return columns[effects] - shared.T @ shared - residual @ plain(covariance) @ residual.T
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real
 from drift_formula.engine.mixed.groupings import Groupings, residualised
-from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
+from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky, main_part
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.row_sum import Predictors, RowDerivatives, RowSum
 
@@ -66,8 +66,8 @@ class GivenEffects:
     def independent(self) -> RowSum:
         raise NotImplementedError
 
-    def score_totals(self, groups: Columns) -> tuple[Tensor, Any]:
-        """Return each group's score for theta and for b."""
+    def score_totals(self, groups: Columns, sensitivity: np.ndarray) -> Tensor:
+        """Return each group's score for theta, if a step in it moves b by -sensitivity @ step."""
         raise NotImplementedError
 
 
@@ -180,14 +180,16 @@ class GivenRows(GivenEffects):
         origin = Expansion(zeros[0], 0.0, zeros[0], zeros, zeros, zeros)
         return some.trace_gradient(origin, covariance)
 
-    def score_totals(self, groups: Columns) -> tuple[Tensor, Any]:
+    def score_totals(self, groups: Columns, sensitivity: np.ndarray) -> Tensor:
         assert groups.index is not None
         gradient, places = self._derivatives.gradient, plain(groups.index)
-        shape, by_effect = (groups.width, len(places)), 0
+        shape = groups.width, len(places)
+        by_effect: Any = 0
         for part, z in self.groupings.designs.items():
             given = plain(self.rows.weights * gradient[part]), (places, np.arange(len(places)))
             by_effect = by_effect + sparse.csr_array(given, shape=shape) @ z
-        return self.rows.by_group(self.theta, groups, gradient), by_effect
+        totals = self.rows.by_group(self.theta, groups, gradient)
+        return totals - real(by_effect @ sensitivity).to(totals.device)
 
 
 @dataclass(frozen=True)
@@ -258,9 +260,10 @@ class GivenColumns(GivenEffects):
         designs = {"location": replace(location, offset=offset)}
         return replace(self.rows, likelihood=found.likelihood, designs=designs)
 
-    def score_totals(self, groups: Columns) -> tuple[Tensor, Any]:
+    def score_totals(self, groups: Columns, sensitivity: np.ndarray) -> Tensor:
         totals = self.joint.score_totals(self._point, groups)
-        return totals[:, len(self.order) :], plain(totals)[:, self._places]
+        by_effect = real(plain(totals)[:, self._places] @ sensitivity).to(totals.device)
+        return totals[:, len(self.order) :] - by_effect
 
 
 @dataclass(frozen=True)
@@ -285,7 +288,7 @@ class Modes:
 
     def precisions(self) -> np.ndarray:
         """Return each effect's precision given the others, relative to its prior precision."""
-        return 1 + (self.root * (self.curvature @ self.root)).sum(0)
+        return 1 + (self.root * (main_part(self.curvature) @ self.root)).sum(0)
 
     @property
     def value(self) -> float:

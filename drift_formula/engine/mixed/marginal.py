@@ -19,10 +19,15 @@ from torch import Tensor
 from drift_formula.engine.design.layout import FAMILY_PARAMS
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real
-from drift_formula.engine.mixed.fixed_information import FixedInformation
+from drift_formula.engine.mixed.fixed_information import FixedInformation, explained
 from drift_formula.engine.mixed.given_effects import GivenEffects, GivenRows, Modes, plain
 from drift_formula.engine.mixed.groupings import Groupings
-from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky, diagonal_blocks
+from drift_formula.engine.mixed.sparse_cholesky import (
+    LessLowRank,
+    SparseCholesky,
+    diagonal_blocks,
+    main_part,
+)
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.optimise.linear_algebra import profiled, with_absolute_eigenvalues
 from drift_formula.engine.optimise.smoothing import VAGUE
@@ -142,9 +147,14 @@ class MarginalLikelihood(Objective):
 
     def factor(self, root: sparse.csr_array, curvature: Any) -> SparseCholesky | None:
         """Return the factorisation of I + Lambda' A Lambda."""
+        if isinstance(curvature, LessLowRank):
+            main = self.factor(root, curvature.main)
+            return main and main.updated(root.T @ curvature.loadings, -1)
         if len(sizes := self.groupings.sizes) == 1 and sparse.issparse(curvature):
-            roots, blocks = (diagonal_blocks(each, sizes[0][1]) for each in (root, curvature))
-            return SparseCholesky.of_blocks(roots[0].T @ blocks @ roots[0] + np.eye(sizes[0][1]))
+            one, blocks = diagonal_blocks(root, size := sizes[0][1])[0], curvature.data
+            for _ in range(2):
+                blocks = (blocks.reshape(-1, size) @ one).reshape(-1, size, size).swapaxes(1, 2)
+            return SparseCholesky.of_blocks(blocks + np.eye(size))
         matrix = root.T @ (root.T @ curvature).T
         if not sparse.issparse(matrix):
             return SparseCholesky.of(matrix + np.eye(len(matrix)), sizes)
@@ -175,7 +185,7 @@ class MarginalLikelihood(Objective):
 
     def covariance(self, modes: Modes) -> sparse.csr_array:
         """Return the conditional covariance of u, at the nonzero entries of A."""
-        if not sparse.issparse(modes.curvature):
+        if isinstance(modes.curvature, np.ndarray):
             return sparse.csr_array(modes.factor.solve(np.eye(len(modes.u))))
         places = self._pattern.row, self._pattern.col
         return sparse.csr_array((modes.factor.entries(*places), places), shape=self._pattern.shape)
@@ -183,22 +193,22 @@ class MarginalLikelihood(Objective):
     def _differentiate(self, modes: Modes) -> tuple[Expansion, np.ndarray, Tensor]:
         """Return the conditional expansion, its cross information, and the exact gradient of L."""
         given, root, u, covariance = modes.given, modes.root, modes.u, self.covariance(modes)
-        at, cross, a_lambda = (
-            given.expand(),
-            given.cross(),
-            sparse.csr_array(modes.curvature @ root),
-        )
+        at, cross = given.expand(), given.cross()
+        a_lambda = sparse.csr_array(main_part(modes.curvature) @ root)
+        loadings = getattr(modes.curvature, "loadings", cross[:, :0])
+        solved = modes.factor.solve(root.T @ loadings) if loadings.size else loadings
         by_theta, by_effect = given.trace_gradient(sparse.csr_array(root @ covariance @ root.T))
         # The determinant also depends on theta through the modes. So do the other terms, through
         # the modes' last untaken step, and including it removes the rounding error of large groups.
         adjoint = modes.factor.solve(root.T @ (by_effect - given.score) + u)
         gradient = plain(at.gradient) - by_theta + (root @ adjoint) @ cross
-        effective_score = given.score - by_effect + a_lambda @ adjoint
+        effective_score = given.score - by_effect + modes.curvature @ (root @ adjoint)
         for position, row, column in self.groupings.entries():
             gradient[position] = (
                 effective_score[row] @ u[column] - given.score[row] @ adjoint[column]
             )
             gradient[position] -= a_lambda[row].multiply(covariance[column]).sum()
+            gradient[position] += np.vdot(loadings[row], solved[column])
         return at, cross, real(gradient).to(at.gradient.device)
 
     def gradient(self, theta: Tensor) -> Tensor:
@@ -257,8 +267,8 @@ class MarginalLikelihood(Objective):
         hessian, cross[:, lambdas] = plain(self.linear_hessian(at)), modes.curvature @ moves
         hessian[lambdas] = moves.T @ cross
         hessian[:, lambdas] = hessian[lambdas].T
-        shared = modes.factor.whiten(root.T @ cross)
-        hessian -= shared.T @ shared
+        sensitivity = modes.factor.solve(root.T @ cross)
+        hessian -= explained(root, modes.curvature, cross, sensitivity)
         hessian[np.ix_(lambdas, lambdas)] /= 2
         # A variance is the square of its entry.
         entries, slopes = (plain(each)[groupings.diagonal] for each in (theta, gradient))
@@ -296,7 +306,8 @@ class MarginalLikelihood(Objective):
         chosen = set(self.groupings.positions.tolist())
         for part in layout.terms.keys() - {"location"}:
             chosen.update(range(len(theta))[layout.span(part)][:3])
-        effects = 1 if sparse.issparse(self.final_modes(theta).curvature) else self.groupings.total
+        dense = isinstance(self.final_modes(theta).curvature, np.ndarray)
+        effects = self.groupings.total if dense else 1
         if len(self.rows) * len(theta) * effects < _SMALL_DESIGN:
             chosen = set(range(len(theta)))
         found, columns = torch.zeros_like(approximate), sorted(chosen)
@@ -351,10 +362,8 @@ class MarginalLikelihood(Objective):
         Lambda's scores are replaced by their regression on the others.
         """
         modes, lambdas = self.final_modes(theta), self.groupings.positions
-        totals, by_effect = modes.given.score_totals(groups)
-        if not self.nested_in(groups):
-            sensitivity = modes.root @ modes.following()
-            totals -= real(by_effect @ sensitivity).to(totals.device)
+        sensitivity = modes.root @ modes.following() * (not self.nested_in(groups))
+        totals = modes.given.score_totals(groups, sensitivity)
         shares = groups.contract(groups.by_bin(self.rows.weights)) / self.rows.weights.sum()
         totals -= torch.outer(shares, totals.sum(0))
         totals[:, lambdas] = totals @ self._regress_lambda_scores(theta)[0]
@@ -387,7 +396,7 @@ class MarginalLikelihood(Objective):
 
 def _unchanged(before: Any, now: Any) -> bool:
     """Return whether the information is unchanged, as it always is for a normal response."""
-    if before is None:
+    if before is None or isinstance(before, LessLowRank):
         return False
     old, new = (matrix.data if sparse.issparse(matrix) else matrix for matrix in (before, now))
-    return old.shape == new.shape and np.allclose(old, new, rtol=1e-13, atol=0)
+    return old.shape == new.shape and bool((abs(old - new) <= 1e-13 * abs(new)).all())

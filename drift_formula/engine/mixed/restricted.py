@@ -15,6 +15,7 @@ from torch import Tensor
 
 from drift_formula.engine.mixed.fixed_information import FixedInformation
 from drift_formula.engine.mixed.marginal import MarginalLikelihood
+from drift_formula.engine.mixed.sparse_cholesky import main_part
 from drift_formula.engine.objective import Expansion
 from drift_formula.engine.optimise.linear_algebra import (
     cholesky,
@@ -101,7 +102,7 @@ class Restricted:
 
     def _sizes(self, information: FixedInformation) -> tuple[Tensor, Tensor]:
         """Return the unit of each coefficient's steps, and the noise in one group's estimate."""
-        theta, curvatures = information.theta, information.curvature.diagonal()
+        theta, curvatures = information.theta, main_part(information.curvature).diagonal()
         sizes = torch.full_like(theta, torch.inf).masked_fill(self.dispersions, 1.0)
         noise, variances = torch.zeros_like(theta), information.root.power(2).sum(1)
         for position, row, _ in self.objective.groupings.entries():

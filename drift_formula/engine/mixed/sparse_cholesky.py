@@ -5,9 +5,9 @@ the first factor's block is block diagonal. So is the next factor's Schur comple
 is nested in it. The Schur complement of crossed factors is dense.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,18 +19,41 @@ _MAX_DENSE_CELLS = 4_000_000  # numbers in a dense product that is held at once 
 
 def block_diagonal(*stacks: np.ndarray) -> sparse.csr_array:
     """Return the sparse block-diagonal matrix of stacks of square blocks."""
-    sizes = np.concatenate([np.full(len(stack), stack.shape[1]) for stack in stacks])
+    columns, starts = _pattern(*(stack.shape[:2] for stack in stacks))
+    values = np.concatenate([stack.ravel() for stack in stacks])
+    return sparse.csr_array((values, columns.copy(), starts.copy()), shape=[len(starts) - 1] * 2)
+
+
+@lru_cache(maxsize=2)
+def _pattern(*shapes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the column indices and row pointers of stacks with these counts and sizes."""
+    sizes = np.concatenate([np.full(count, size) for count, size in shapes])
     widths, first = sizes.repeat(sizes), (sizes.cumsum() - sizes).repeat(sizes)
     starts = np.concatenate([[0], widths.cumsum()])
     columns = np.arange(starts[-1]) + (first - starts[:-1]).repeat(widths)
-    values = np.concatenate([stack.ravel() for stack in stacks])
-    return sparse.csr_array((values, columns, starts), shape=(len(widths), len(widths)))
+    return columns.astype(np.int32), starts.astype(np.int32)
 
 
 def diagonal_blocks(matrix: sparse.csr_array, size: int) -> np.ndarray:
-    """Return the stack of a matrix's diagonal blocks of this size."""
-    entries = [matrix.diagonal(e - c)[min(c, e) :: size] for c, e in np.ndindex(size, size)]
-    return np.stack(entries, 1).reshape(-1, size, size)
+    """Return the stack from which `block_diagonal` made a matrix."""
+    return matrix.data.reshape(-1, size, size)
+
+
+@dataclass(frozen=True)
+class LessLowRank:
+    """A matrix close to the sparse ``main`` less ``loadings @ loadings.T``. ``times`` is exact."""
+
+    main: sparse.csr_array
+    loadings: np.ndarray
+    times: Callable[[np.ndarray], np.ndarray]
+
+    def __matmul__(self, dense: np.ndarray) -> np.ndarray:
+        return self.times(dense)
+
+
+def main_part(matrix: Any) -> Any:
+    """Return a dense or sparse matrix as it is, and the sparse part of a `LessLowRank`."""
+    return matrix.main if isinstance(matrix, LessLowRank) else matrix
 
 
 def _dense(matrix: Any) -> np.ndarray:
@@ -50,11 +73,16 @@ class SparseCholesky:
         The transpose of the part of L below those blocks.
     rest
         The factorisation of the Schur complement, or None after the last factor.
+    axes, stretches
+        After an update of low rank, inv(L) stands for itself followed by these stretches along
+        these orthonormal axes.
     """
 
     roots: np.ndarray
     coupling: sparse.csr_array | None = None
     rest: "SparseCholesky | None" = None
+    axes: np.ndarray | None = None
+    stretches: np.ndarray | None = None
 
     @classmethod
     def of(cls, matrix: Any, sizes: Sequence[tuple[int, int]]) -> "SparseCholesky | None":
@@ -71,7 +99,7 @@ class SparseCholesky:
             blocks[top.row // size, top.row % size, top.col % size] = top.data
         if (first := cls.of_blocks(blocks)) is None or stop == matrix.shape[0]:
             return first
-        roots = _inverted(torch.from_numpy(first.roots)) if first.whole else first.roots
+        roots = np.tril(np.linalg.inv(first.roots)) if first.whole else first.roots
         coupling = block_diagonal(roots) @ matrix[:stop, stop:]
         rest = cls.of(matrix[stop:, stop:] - _gram(coupling), sizes[1:])
         return None if rest is None else cls(roots, coupling, rest)
@@ -79,10 +107,47 @@ class SparseCholesky:
     @classmethod
     def of_blocks(cls, blocks: np.ndarray) -> "SparseCholesky | None":
         """Return what `of` does for the block-diagonal matrix of this stack."""
-        lower, failed = torch.linalg.cholesky_ex(torch.from_numpy(blocks))
-        if failed.any() or not lower.isfinite().all():
+        if len(blocks) == 1:
+            lower, failed = torch.linalg.cholesky_ex(torch.from_numpy(blocks))
+            return (
+                None
+                if failed.any() or not lower.diagonal(0, 1, 2).isfinite().all()
+                else cls(lower.numpy())
+            )
+        # Eliminating in all blocks at once is ten times as fast as a LAPACK call for each.
+        size = blocks.shape[1]
+        work = np.empty((size, 2 * size, len(blocks)))
+        work[:, :size], work[:, size:] = blocks.T, np.eye(size)[:, :, None]
+        with np.errstate(all="ignore"):
+            for j, row in enumerate(work):
+                if not 0 < row[j].min() <= row[j].max() < np.inf:
+                    return None
+                row /= np.sqrt(row[j])
+                work[j + 1 :] -= row[j + 1 : size, None] * row
+        return cls(work[:, size:].transpose(2, 0, 1).copy())
+
+    def updated(self, loadings: np.ndarray, sign: int) -> "SparseCholesky | None":
+        """Return the factorisation of L L' + sign * loadings @ loadings.T, or None if it has none."""
+        whitened = np.concatenate(self._whitened(loadings))
+        if not np.isfinite(gram := whitened.T @ whitened).all():
             return None
-        return cls(lower.numpy()) if len(blocks) == 1 else cls(_inverted(lower))
+        squares, vectors = np.linalg.eigh(gram)
+        if (sign * squares <= -1).any():
+            return None
+        kept = squares > 1e-10  # the others change nothing, and have no direction
+        axes = whitened @ (vectors[:, kept] / np.sqrt(squares[kept]))
+        return replace(self, axes=axes, stretches=(1 + sign * squares[kept]) ** -0.5)
+
+    def _stretched(self, values: np.ndarray) -> np.ndarray:
+        if self.axes is None or self.stretches is None:
+            return values
+        return values + self.axes @ ((values.T @ self.axes) * (self.stretches - 1)).T
+
+    @cached_property
+    def _low_rank(self) -> tuple[np.ndarray, np.ndarray]:
+        """The columns Q and the weights w of the term Q diag(w) Q' that `updated` adds to inv(M)."""
+        assert self.axes is not None and self.stretches is not None
+        return self._coloured(self.axes), self.stretches**2 - 1
 
     @property
     def whole(self) -> bool:
@@ -104,10 +169,11 @@ class SparseCholesky:
     @property
     def half_log_determinant(self) -> float:
         first = np.log(self.roots.diagonal(axis1=1, axis2=2)).sum() * (1 if self.whole else -1)
+        first -= 0.0 if self.stretches is None else np.log(self.stretches).sum()
         return float(first) + (self.rest.half_log_determinant if self.rest else 0.0)
 
     def lower(self) -> sparse.csr_array:
-        """Return L as a sparse matrix."""
+        """Return L as a sparse matrix, without any update of low rank."""
         first = block_diagonal(self.roots if self.whole else np.linalg.inv(self.roots))
         if self.rest is None or self.coupling is None:
             return first
@@ -131,10 +197,13 @@ class SparseCholesky:
 
     def whiten(self, values: np.ndarray) -> np.ndarray:
         """Return inv(L) @ values."""
-        return np.concatenate(self._whitened(values))
+        return self._stretched(np.concatenate(self._whitened(values)))
 
     def colour(self, values: np.ndarray) -> np.ndarray:
         """Return inv(L') @ values, which gives standard normal noise the covariance inv(M)."""
+        return self._coloured(self._stretched(values))
+
+    def _coloured(self, values: np.ndarray) -> np.ndarray:
         if self.whole:
             return self._triangular(values, True)
         if self.rest is None or self.coupling is None:
@@ -153,6 +222,8 @@ class SparseCholesky:
         for start in range(0, len(found), step := max(_MAX_DENSE_CELLS // self._dense_size, 1)):
             parts = self._whitened(rows[start : start + step].T.tocsr())
             found[start : start + step] = sum(np.ravel((part * part).sum(0)) for part in parts)
+        if self.axes is not None:
+            found += np.square(rows @ self._low_rank[0]) @ self._low_rank[1]
         return found
 
     @property
@@ -208,14 +279,10 @@ class SparseCholesky:
             found[~first] = _entries_at(
                 self._inverse_rest, low[~first] - self._stop, high[~first] - self._stop
             )
+        if self.axes is not None:
+            for column, weight in zip(self._low_rank[0].T, self._low_rank[1], strict=True):
+                found += weight * column[rows] * column[columns]
         return found
-
-
-def _inverted(lower: torch.Tensor) -> np.ndarray:
-    if lower.shape[1] == 1:
-        return lower.reciprocal().numpy()
-    identity = torch.eye(lower.shape[1], dtype=lower.dtype).expand_as(lower)
-    return torch.linalg.solve_triangular(lower, identity, upper=False).contiguous().numpy()
 
 
 def _gram(matrix: sparse.csr_array) -> Any:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.objective import Expansion, Objective
+from drift_formula.engine.optimise.linear_algebra import TINY
 from drift_formula.engine.row_sum import Likelihood, Predictors, RowDerivatives, RowSum
 from drift_formula.engine.survival.risk_sets import RiskSets
 from drift_formula.limits import check_cells
@@ -187,6 +188,18 @@ class RiskSetSums:
         if len(totals) != 1:
             totals = [torch.cat([self.sizes.new_zeros(0, len(self.sizes)), *totals])]
         return totals[0].div_(self.sizes).T
+
+    @property
+    def centred(self) -> Tensor:
+        """Each observation's columns, less their mean in the risk sets in which it is compared."""
+        scale, found = 1 / self.sets.exposure(self.jumps).clamp(min=TINY), self.design.dense()
+        for sums, share in self.sets.exposure_factors(self.means * self.jumps[:, None]):
+            found.addcmul_(sums.dense(), (share * scale)[:, None], value=-1)
+        return found
+
+    def with_columns(self, table: Tensor) -> "RiskSetSums":
+        """Return the sums of other columns, at the same relative risks."""
+        return replace(self, design=DesignMatrix((Columns.of(table),), self.design.offset))
 
     @cached_property
     def gradient(self) -> Tensor:

@@ -16,6 +16,7 @@ from torch import Tensor
 from drift_formula.engine.design.layout import FAMILY_PARAMS
 from drift_formula.engine.design.matrix import CACHE_CELLS, Columns, DesignMatrix, Rows
 from drift_formula.engine.device import real, whole
+from drift_formula.engine.mixed.frailties import GivenRiskSets
 from drift_formula.engine.mixed.given_effects import GivenColumns
 from drift_formula.engine.mixed.marginal import MarginalLikelihood
 from drift_formula.engine.objective import Objective
@@ -183,8 +184,8 @@ def row_information(objective: Objective, theta: Tensor, groups: Columns) -> lis
     objective, origin = objective.by_episode()
     groups, rows = groups if origin is None else groups.take(origin), objective.independent(theta)
     found = RowInformation.of_rows(rows, theta, groups)
-    if (centres := _centres(objective, theta, found)) is not None:
-        centred = _dense(rows.designs["location"].dense().sub_(centres), rows.weights)
+    if (table := _centred(objective, theta, found)) is not None:
+        centred = _dense(table, rows.weights)
         found = replace(found, gradients={"location": [Gradients(centred, slice(len(theta)))]})
     return [found]
 
@@ -193,20 +194,16 @@ def _dense(table: Tensor, like: Tensor, index: Tensor | None = None) -> DesignMa
     return DesignMatrix((Columns.of(table, index),), like)
 
 
-def _centres(objective: Objective, theta: Tensor, rows: RowInformation) -> Tensor | None:
-    """Return the mean design of the rows with which each row is compared, if it is."""
+def _centred(objective: Objective, theta: Tensor, rows: RowInformation) -> Tensor | None:
+    """Return the design less its mean in the rows with which each is compared, if it is."""
     if isinstance(objective, PartialLikelihood):
-        at = objective.at(theta)
-        scale = 1 / at.sets.exposure(at.jumps).clamp(min=TINY)
-        parts = at.sets.exposure_factors(at.means * at.jumps[:, None])
-        return torch.stack([sums.dense() * (share * scale)[:, None] for sums, share in parts]).sum(
-            0
-        )
+        return objective.at(theta).centred
     if isinstance(objective, ConditionalLogit):
         sets = Columns.dummies(objective.roots.sets, len(objective.roots.sizes))
         weights = rows.pairs["location", "location"]
         sums = DesignMatrix((sets,), weights).cross(objective.design, weights)
-        return sets.times(sums / sets.contract(sets.by_bin(weights)).clamp(min=TINY)[:, None])
+        means = sums / sets.contract(sets.by_bin(weights)).clamp(min=TINY)[:, None]
+        return objective.design.dense().sub_(sets.times(means))
     return None
 
 
@@ -230,6 +227,9 @@ def _marginal(
             name: [Gradients(p.design, everything, p.to_design(jacobian)) for p in parts]
             for name, parts in rows.gradients.items()
         }
+    elif isinstance(given, GivenRiskSets):
+        rows = row_information(given.projected(modes.root @ following), theta, groups)[0]
+        gradients = rows.gradients
     else:
         rows = RowInformation.of_rows(given.independent(), theta, groups)
         gradients = {name: [*parts] for name, parts in rows.gradients.items()}
