@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -125,7 +126,7 @@ class Factor:
         """Return the levels that occur."""
         seen = np.zeros(len(self.levels) + 1, dtype=bool)
         seen[self.codes] = True
-        return tuple(level for level, occurs in zip(self.levels, seen, strict=False) if occurs)
+        return self.levels if seen[:-1].all() else tuple(compress(self.levels, seen.tolist()))
 
     def positions(self, levels: Sequence[str]) -> np.ndarray:
         """Return each row's position in another list of levels, or -1 if it is not there."""

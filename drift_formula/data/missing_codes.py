@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.sample import Sample
 from drift_formula.formula.expressions import parse_expression
 from drift_formula.formula.spelling import listing
@@ -29,9 +30,10 @@ def missing_codes(sample: Sample, terms: bool = True) -> Iterator[str]:
     outcomes = response.arguments if response.kind == "surv" else response.outcomes
     # If the formula compares a column with a value, it may already model that code.
     compared = encoder.reads(*filter(_compares, covariates))
+    data = ModelFrame(encoder.table(sample.frame, {}), sample.rows.kept)
     for name in encoder.reads(*outcomes, *covariates):
         if encoder.schema[name].kind == "number" and name not in compared:
-            values = np.asarray(encoder.column_values(sample.frame, name))[sample.rows.kept]
+            values = data.select(np.asarray(data.table.column(name)))
             if values.ndim == 1 and (codes := codes_in(values)):
                 found.append(f"{name} ({listing([f'{code:.7g}' for code in codes])})")
     if found:

@@ -95,9 +95,10 @@ def check_columns(
             head = written.iloc[: 10 * limits.MAX_COEFFICIENTS].astype(str).nunique()
             if head > 2 * limits.MAX_COEFFICIENTS:
                 limits.check_coefficients(head, f"{name} (at least {head:,} levels)")
-        values = table.column(name)
-        assert isinstance(values, Factor)
-        _warn_of_similar_levels(name, values)
+        if written.dtype.kind not in "iuf":
+            values = table.column(name)
+            assert isinstance(values, Factor)
+            _warn_of_similar_levels(name, values)
 
 
 def _warn_of_similar_levels(name: str, values: Factor) -> None:
@@ -154,7 +155,9 @@ def check_dates(formula: Formula, model: ModelSpec, table: Table) -> None:
 def _normalised(level: str) -> str:
     """Remove what is easily overlooked in a level: case, spacing, letter forms and a full stop."""
     letters = unicodedata.normalize("NFKC", level).casefold()
-    return " ".join("".join(c if c.isprintable() else " " for c in letters).split()).rstrip(".")
+    if not letters.isprintable():
+        letters = "".join(c if c.isprintable() else " " for c in letters)
+    return " ".join(letters.split()).rstrip(".")
 
 
 def check_named_levels(formula: Formula, table: Table) -> None:

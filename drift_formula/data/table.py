@@ -59,7 +59,7 @@ def as_frame(data: Any, private: bool = False) -> pd.DataFrame:
             raise DataError(f"The dict is not a table of equally long columns: {error}") from None
     else:
         frame = _converted(data)
-    if not all(isinstance(name, str) for name in frame.columns):
+    if not all(isinstance(name, str) for name in frame.columns.tolist()):
         frame.columns = pd.Index([str(name) for name in frame.columns])
     return frame
 

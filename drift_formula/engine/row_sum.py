@@ -1,5 +1,6 @@
 """The log-likelihood of independent observations, as a function of their linear predictors."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
@@ -16,7 +17,8 @@ from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.optimise.constraints import WeightTransform
 from drift_formula.engine.sums_of_squares import SumsOfSquares
 
-BATCH = 1_000_000  # rows per cross-product: large, as each batch pays for all the bins
+BATCH = 1_000_000  # the most rows per cross-product
+_ROWS_PER_CELL = 4  # of a two-way table of bins, whose cells each batch pays for
 DERIVATIVE_ROWS = 125_000  # rows differentiated at once, which bounds the memory
 NEGLIGIBLE_STEP = 1e-5  # a step in a standardised coefficient that is not worth checking
 
@@ -109,7 +111,13 @@ class RowSum(Objective):
 
     @cached_property
     def _split(self) -> tuple["RowSum", ...]:
-        return () if len(self) <= BATCH else tuple(map(self.take, _even_slices(len(self), BATCH)))
+        """The rows in pieces, which stay in the cache unless the design has many bins."""
+        blocks = (block for design in self.designs.values() for block in design.blocks)
+        sizes = sorted((b.bins for b in blocks if b.index is not None), reverse=True)
+        width = max(design.width for design in self.designs.values())
+        cells = max(math.prod(sizes[:2]), max(sizes, default=0) * width, width**2)
+        most = min(max(DERIVATIVE_ROWS, _ROWS_PER_CELL * cells), BATCH)
+        return () if len(self) <= most else tuple(map(self.take, _even_slices(len(self), most)))
 
     @cached_property
     def _chunk_likelihoods(self) -> list[tuple[slice, Likelihood]]:

@@ -11,7 +11,12 @@ from drift_formula.data import Dataset
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.design.quantile_scale import EXACT_ROWS
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.optimise.linear_algebra import cholesky, independent_by_gram, solve
+from drift_formula.engine.optimise.linear_algebra import (
+    GRAM_TOLERANCE,
+    cholesky,
+    independent_by_gram,
+    solve,
+)
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.term import Block
 from drift_formula.terms.varying import Varying
@@ -30,6 +35,19 @@ def _gram(columns: Sequence[Columns], rows: Dataset) -> tuple[DesignMatrix, Tens
         merged = DesignMatrix.of(some.blocks, some.offset, expand=len(rows) <= EXACT_ROWS)
         merged.add_cross(merged, some.offset, gram)
     return design, shares, gram
+
+
+def _clearly_independent(columns: list[Columns], rows: Dataset) -> bool:
+    """Return whether some of many rows show that no column is near a combination of the others.
+
+    More rows can only lengthen a column's residual on the others.
+    """
+    if (step := len(rows) // EXACT_ROWS) < 2:
+        return False
+    shares, every = real(rows.weights[::step] / rows.weights.sum()), slice(None, None, step)
+    some = DesignMatrix.of([each.take(every) for each in columns], shares)
+    factor, definite = cholesky(some.cross(some, shares))
+    return definite and bool(factor.diagonal().min() > 100 * GRAM_TOLERANCE)
 
 
 def identified(
@@ -55,7 +73,8 @@ def identified(
         kept[positions] = _independent(variation.cpu()[positions][:, positions])
         return kept
     columns = [blocks[j].columns.select(masks[j]) for j in order]
-    kept[positions] = _independent(_gram([*constants, *columns], rows)[2])[-len(positions) :]
+    if not _clearly_independent(columns := [*constants, *columns], rows):
+        kept[positions] = _independent(_gram(columns, rows)[2])[-len(positions) :]
     # An effect that cannot be estimated cannot vary.
     by_label = {block.term.label: kept[starts[j] : starts[j + 1]] for j, block in enumerate(blocks)}
     for term in (block.term for block in blocks if isinstance(block.term, Varying)):

@@ -188,7 +188,7 @@ class MarginalBasis:
             u, shares = torch.cat([u, grid]), torch.cat([shares * (1 - _GRID_WEIGHT), grid_weights])
         mean = shares @ u
         sd = (shares @ (u - mean).square()).sqrt()
-        linear = torch.tensor([[1.0, -mean / sd], [0.0, 1 / sd]], dtype=REAL)
+        linear = real([[1.0, float(-mean / sd)], [0.0, float(1 / sd)]])
         linear = linear[:, : 1 if quantile_scale.period is not None or len(u) < 2 else 2]
         straight = torch.stack([torch.ones_like(u), u], 1) @ linear
 
@@ -213,10 +213,9 @@ class MarginalBasis:
         if not extrapolate or len(u) < 2:
             return margin
         # A secant over the outer 3% varies less than the tangent at the end.
-        outer, inner = (
-            quantile_scale.at(torch.tensor(at, dtype=REAL)) for at in ([0, 1], [0.03, 0.97])
-        )
-        return replace(margin, slopes=(margin(outer) - margin(inner)) / (outer - inner)[:, None])
+        ends = quantile_scale.at(real([0, 1, 0.03, 0.97]))
+        (outer, inner), runs = margin(ends).split(2), ends[:2] - ends[2:]
+        return replace(margin, slopes=(outer - inner) / runs[:, None])
 
     def derivative(self, order: int) -> Tensor:
         """Return a spline's derivative at each end, with its B-spline coefficients in between.

@@ -65,7 +65,8 @@ class Linear(Term):
     def columns(self, rows: Dataset) -> Columns:
         if (block := self._block(rows)).values is not None:
             index = None if block.codes is None else whole(block.codes)
-            return Columns.of((real(block.values) - self.centre).div_(self.spread), index)
+            centred = real(block.values - self.centre.numpy())
+            return Columns.of(centred.div_(self.spread), index)
         dummies = Columns.dummies(whole(block.codes), self.width)  # type: ignore[arg-type]
         if not self.centre.any():
             return dummies

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -61,7 +62,7 @@ class Term:
     label: str
     among: int = 1
 
-    @property
+    @cached_property
     def width(self) -> int:
         return self.penalties.shape[1]
 
@@ -168,12 +169,16 @@ class TermContext:
 
 def mean_and_sd(values: Tensor, weights: np.ndarray) -> tuple[Tensor, Tensor]:
     """Return each column's weighted mean and standard deviation, which is 1 if it is constant."""
-    shares = real(weights / weights.sum())
-    mean = values[0] + shares @ (values - values[0])
-    deviations = values - mean
-    size = deviations.abs().amax(0).clamp(min=TINY)  # squares of 1e200 would overflow
-    sd = size * (shares @ deviations.div_(size).square_()).sqrt()
-    return mean, sd.masked_fill(sd <= 1e-14 * mean.abs(), 1.0)
+    columns, total = values.numpy().T, weights.sum()
+    deviations = columns - columns[..., :1]
+    # Squares of 1e200 would overflow.
+    size = np.maximum(deviations.max(-1), -deviations.min(-1)).clip(TINY)
+    deviations /= size[..., None]
+    shift = np.einsum("...i,i", deviations, weights) / total
+    deviations -= shift[..., None]
+    variance = np.einsum("...i,i", np.square(deviations, out=deviations), weights) / total
+    mean, sd = columns[..., 0] + shift * size, size * np.sqrt(variance)
+    return real(mean), real(np.where(sd <= 1e-14 * abs(mean), 1.0, sd))
 
 
 class FlowTerm:

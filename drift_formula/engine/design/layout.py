@@ -87,11 +87,17 @@ class Layout(Generic[T]):
     family_params: int
 
     def __iter__(self) -> Iterator[IndexedTerm[T]]:
+        return iter(self._placed)
+
+    @cached_property
+    def _placed(self) -> list[IndexedTerm[T]]:
+        found = []
         for part, terms in self.terms.items():
             start = self.span(part).start
             for position, term in enumerate(terms):
-                yield IndexedTerm(part, position, term, slice(start, start + term.width))
+                found.append(IndexedTerm(part, position, term, slice(start, start + term.width)))
                 start += term.width
+        return found
 
     @cached_property
     def _spans(self) -> dict[str, slice]:

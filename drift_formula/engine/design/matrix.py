@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 
+import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
@@ -87,7 +88,9 @@ class Columns:
 
     def by_bin(self, values: Tensor) -> Tensor:
         """Return the sum of the values in each bin."""
-        return values if self.index is None else torch.bincount(self.index, values, self.bins)
+        if self.index is None:
+            return values
+        return values.new_zeros(self.bins).scatter_add_(0, self.index, values)
 
     def contract(self, by_bin: Tensor) -> Tensor:
         """Return table' v, where v has a row per bin."""
@@ -124,7 +127,8 @@ class Columns:
         if self is other:
             return torch.diag(self.contract(self.by_bin(weights)))
         if (pairs := self._pairs(other)) is not None:
-            sums = torch.bincount(pairs, weights, self.bins * other.bins).view(self.bins, -1)
+            sums = weights.new_zeros(self.bins, other.bins)
+            sums.view(-1).scatter_add_(0, pairs, weights)
             if self.width < other.width:
                 return other.contract(self.contract(sums).T).T
             return self.contract(other.contract(sums.T).T)
@@ -178,6 +182,14 @@ def _sums_by_bin(index: Tensor, bins: int, table: Tensor, weights: Tensor) -> Te
     for sums, columns in zip(total.split(step), table.T.split(step), strict=True):
         sums.scatter_add_(1, index.expand(len(sums), -1), columns * weights)
     return total.T
+
+
+def _stacked(tables: list[Tensor]) -> Tensor:
+    """Return ``torch.cat``. numpy asks for huge pages, which are seven times as quick to fill."""
+    if not tables[0].is_cpu or any(table.requires_grad for table in tables):
+        return torch.cat(tables)
+    found = torch.from_numpy(np.empty((sum(map(len, tables)), tables[0].shape[1])))
+    return torch.cat(tables, out=found)
 
 
 def _chunks(*tables: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -243,7 +255,7 @@ class DesignMatrix:
         merged: list[Columns] = []
         for is_dense, run in groupby((block for block in blocks if block.width), dense):
             if is_dense:
-                merged.append(Columns.of(torch.cat([block.dense().T for block in run]).T))
+                merged.append(Columns.of(_stacked([block.dense().T for block in run]).T))
             else:
                 merged.extend(run)
         return cls(tuple(merged), offset)

@@ -18,6 +18,7 @@ EXACT_ROWS = 20_000  # up to this many observations, covariates are not binned
 # An arbitrary fraction of a bin, which keeps its edges off regularly spaced values. On an edge,
 # rounding error would decide the bin.
 EDGE_OFFSET = 0.0137
+_CELLS = 2**15  # of a lookup table that stays in the cache
 
 
 def tally(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -125,7 +126,25 @@ def bin_codes(
         edges = (distinct[1:] + distinct[:-1]) / 2
     else:
         edges = quantile_scale.at((torch.arange(1, count, dtype=REAL) + EDGE_OFFSET) / count)
-    return torch.bucketize(u.contiguous(), edges)
+    return count_below(edges, u.contiguous())
+
+
+def count_below(edges: Tensor, values: Tensor) -> Tensor:
+    """Return ``torch.bucketize``, by a lookup for most of many values, which is ten times as fast.
+
+    Only a value whose cell of an even grid holds an edge is searched for.
+    """
+    if len(values) < _CELLS or len(edges) < 2 or not 0 < edges[-1] - edges[0] < np.inf:
+        return torch.bucketize(values, edges)
+
+    def cells(x: Tensor) -> Tensor:
+        places = (x - edges[0]).div_((edges[-1] - edges[0]) / (_CELLS - 1))
+        return places.nan_to_num_(_CELLS).clamp_(0, _CELLS - 1).long()
+
+    held = torch.bincount(cells(edges), minlength=_CELLS)
+    found = held.cumsum(0).masked_fill_(held > 0, -1).index_select(0, cells(values))
+    unsure = (found < 0).nonzero()[:, 0]
+    return found.index_copy_(0, unsure, torch.bucketize(values[unsure], edges))
 
 
 @dataclass(frozen=True)

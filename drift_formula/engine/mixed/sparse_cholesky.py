@@ -127,16 +127,17 @@ class SparseCholesky:
         return cls(work[:, size:].transpose(2, 0, 1).copy())
 
     def updated(self, loadings: np.ndarray, sign: int) -> "SparseCholesky | None":
-        """Return the factorisation of L L' + sign * loadings @ loadings.T, or None if it has none."""
-        whitened = np.concatenate(self._whitened(loadings))
-        if not np.isfinite(gram := whitened.T @ whitened).all():
+        """Return the factorisation of M + sign * loadings @ loadings.T, or None if it has none."""
+        columns, weights = np.concatenate(self._whitened(loadings)), np.full(len(loadings.T), sign)
+        if self.axes is not None and self.stretches is not None:
+            columns, weights = np.c_[self.axes, columns], np.r_[self.stretches**-2 - 1, weights]
+        if not np.isfinite(columns).all():
             return None
-        squares, vectors = np.linalg.eigh(gram)
-        if (sign * squares <= -1).any():
+        basis, triangle = (each.numpy() for each in torch.linalg.qr(torch.from_numpy(columns)))
+        changes, vectors = np.linalg.eigh(triangle * weights @ triangle.T)
+        if (changes <= -1).any():
             return None
-        kept = squares > 1e-10  # the others change nothing, and have no direction
-        axes = whitened @ (vectors[:, kept] / np.sqrt(squares[kept]))
-        return replace(self, axes=axes, stretches=(1 + sign * squares[kept]) ** -0.5)
+        return replace(self, axes=basis @ vectors, stretches=(1 + changes) ** -0.5)
 
     def _stretched(self, values: np.ndarray) -> np.ndarray:
         if self.axes is None or self.stretches is None:
@@ -145,7 +146,7 @@ class SparseCholesky:
 
     @cached_property
     def _low_rank(self) -> tuple[np.ndarray, np.ndarray]:
-        """The columns Q and the weights w of the term Q diag(w) Q' that `updated` adds to inv(M)."""
+        """Q and w of the term Q diag(w) Q' that `updated` adds to inv(M)."""
         assert self.axes is not None and self.stretches is not None
         return self._coloured(self.axes), self.stretches**2 - 1
 

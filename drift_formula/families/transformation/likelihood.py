@@ -22,6 +22,7 @@ from functools import cached_property, reduce
 from itertools import combinations_with_replacement
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,21 +53,21 @@ class Bounds:
 
     @classmethod
     def of(cls, response: Response) -> "Bounds":
-        lower, upper = real(response.lower), real(response.upper)
-        entry = None if response.entry is None else real(response.entry)
-        open_below, open_above = lower.isinf(), upper.isinf()
+        lower, upper, entry = response.lower, response.upper, response.entry
+        open_below, open_above = np.isinf(lower), np.isinf(upper)
         # The codes are summed, because assigning through an irregular mask is ten times as slow.
-        closed, opening = ~(open_below | open_above), open_above + 2 * open_below.to(torch.int8)
-        kind = BETWEEN * (closed & (lower != upper)).to(torch.int8) + opening + (opening == 3)
-        first = torch.where(open_below, upper, lower) if open_below.any() else lower
-        first = first.masked_fill(kind == UNKNOWN, 1.0)
-        points = {"first": first}
-        if (kind == BETWEEN).any():
-            points["second"] = torch.where(kind == BETWEEN, upper, first)
-        truncated = torch.zeros_like(open_below) if entry is None else entry.isfinite()
+        opening = open_above + 2 * open_below.view(np.int8)
+        between = (opening == 0) & (lower != upper)
+        kind = BETWEEN * between.view(np.int8) + opening + (opening == 3)
+        first = np.where(open_below, upper, lower) if open_below.any() else lower
+        points = {"first": np.where(kind == UNKNOWN, 1.0, first) if UNKNOWN in kind else first}
+        if between.any():
+            points["second"] = np.where(between, upper, points["first"])
+        truncated = np.zeros_like(open_below) if entry is None else np.isfinite(entry)
         if entry is not None and truncated.any():
-            points["entry"] = torch.where(truncated, entry, first)
-        return cls(kind, truncated, points)
+            points["entry"] = np.where(truncated, entry, points["first"])
+        tensors = {name: real(values) for name, values in points.items()}
+        return cls(torch.from_numpy(kind), torch.from_numpy(truncated), tensors)
 
     def predictors(self, flow: Callable[[Tensor], Iterable[Tensor]]) -> Predictors:
         """Return the flow's predictors, given a function for its values and slopes at y.

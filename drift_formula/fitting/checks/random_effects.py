@@ -82,13 +82,13 @@ def _fault(
             f"has {count} in each group, which is confounded with the noise. Leave it out.",
             True,
         )
-    bounds = np.column_stack([rows.outcomes.lower, rows.outcomes.upper])
+    bounds = rows.outcomes.lower, rows.outcomes.upper
     noisy = (
         (family.latent_error or not family.support.discrete)
         and term.part == "location"
         and term.intercept
     )
-    if noisy and rows.trials is None and (bounds == _of_a_row(bounds, codes)).all():
+    if noisy and rows.trials is None and all((b == _of_a_row(b, codes)).all() for b in bounds):
         return (
             "has a response that is the same in all rows of each group, so that nothing is left "
             "to noise. Analyse one row for each group."
@@ -117,7 +117,8 @@ def _fault(
 
 
 def _constant_within(columns: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    return np.isclose(columns, _of_a_row(columns, codes), rtol=1e-12, atol=1e-12).all(0)
+    gaps = (abs(each - _of_a_row(each, codes)) - 1e-12 * abs(each) for each in columns.T)
+    return np.array([each.max() <= 1e-12 for each in gaps])
 
 
 def _variance_design(term: RandomEffects, rows: Dataset) -> np.ndarray:
@@ -156,11 +157,11 @@ def _absorbed(design: ModelDesign, placed: IndexedTerm[RandomEffects]) -> bool:
     return bool(explained > (1 - 1e-9) * target.square().sum())
 
 
-def _of_a_row(columns: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """Return, for each row, the values of one representative row of its group."""
-    chosen = np.zeros(codes.max() + 1, dtype=int)
-    chosen[codes] = np.arange(len(codes))
-    return columns[chosen[codes]]
+def _of_a_row(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Return, for each row, the value of one representative row of its group."""
+    chosen = np.empty(codes.max() + 1)
+    chosen[codes] = values
+    return chosen[codes]
 
 
 def refuse_unidentified(design: ModelDesign, sampled: bool) -> tuple[ModelDesign, list[str]]:
