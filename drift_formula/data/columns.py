@@ -133,8 +133,8 @@ def to_factor(values: pd.Series | np.ndarray) -> Factor:
         codes, ordered = series.cat.codes.to_numpy(), bool(series.cat.ordered)
         names = levels = [level_name(value) for value in series.cat.categories]
     elif isinstance(series.dtype, np.dtype) and series.dtype.kind in "iu":
-        codes, uniques = pd.factorize(series.to_numpy(), sort=True)
-        return Factor(codes, tuple(map(str, uniques.tolist())))
+        codes, numbers = pd.factorize(series.to_numpy(), sort=True)
+        return Factor(codes, tuple(map(str, numbers.tolist())))
     else:
         try:
             codes, uniques = pd.factorize(series)
