@@ -1,7 +1,7 @@
 """The function `drift`, and the model that it builds from a formula and data."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from drift_formula.data import Encoder, Sample, prepare, require_rows
 from drift_formula.engine.device import torch_defaults
@@ -12,18 +12,20 @@ from drift_formula.formula.models import ModelSpec
 from drift_formula.inference.coefficients import coefficient_names
 from drift_formula.loair import LoairModel
 from drift_formula.parallel import is_partitioned
-from drift_formula.partitioned import Source, estimate_by_sums, read
 from drift_formula.results import DriftResults
+
+if TYPE_CHECKING:
+    from drift_formula.partitioned import Source
 
 
 class DriftModel:
     """A distributional regression model that is ready to fit. Build it with `drift`."""
 
-    _partitions: Source | None = None
+    _partitions: "Source | None" = None
 
-    def __init__(self, source: Sample | Encoder | Source) -> None:
-        self._partitions = source if isinstance(source, Source) else None
-        source = source.sample.encoder if isinstance(source, Source) else source
+    def __init__(self, source: "Sample | Encoder | Source") -> None:
+        if not isinstance(source, Sample | Encoder):
+            self._partitions, source = source, source.sample.encoder
         self._training = source if isinstance(source, Sample) else None
         self._encoder = source.encoder if isinstance(source, Sample) else source
 
@@ -134,6 +136,8 @@ class DriftModel:
             method, seed, cov_type, groups, maxlags, str(device or "cpu"), given, *inference
         )
         if self._partitions is not None:
+            from drift_formula.partitioned import estimate_by_sums
+
             return DriftResults(self, estimate_by_sums(self._partitions, options, progress))
         return DriftResults(self, estimate(self._sample, options, progress))
 
@@ -205,4 +209,6 @@ def drift(
         return model_of(prepare(*given, series))
     if series is not None:
         raise DataError("A Dask frame takes no series=, as its partitions have no order.")
+    from drift_formula.partitioned import read
+
     return DriftModel(read(*given))

@@ -127,7 +127,7 @@ def to_factor(values: pd.Series | np.ndarray) -> Factor:
 
     A categorical keeps its order of levels, and other levels are sorted.
     """
-    series = pd.Series(values, copy=False)
+    series = values if isinstance(values, pd.Series) else pd.Series(values, copy=False)
     ordered = False
     if isinstance(series.dtype, pd.CategoricalDtype):
         codes, ordered = series.cat.codes.to_numpy(), bool(series.cat.ordered)
@@ -137,7 +137,7 @@ def to_factor(values: pd.Series | np.ndarray) -> Factor:
         return Factor(codes, tuple(map(str, numbers.tolist())))
     else:
         try:
-            codes, uniques = pd.factorize(series)
+            codes, uniques = series.array.factorize()
         except (TypeError, NotImplementedError):
             raise DataError(
                 f"Column {series.name!r} holds lists or other containers, which cannot be levels. "

@@ -59,7 +59,7 @@ def as_frame(data: Any, private: bool = False) -> pd.DataFrame:
             raise DataError(f"The dict is not a table of equally long columns: {error}") from None
     else:
         frame = _converted(data)
-    if not all(isinstance(name, str) for name in frame.columns.tolist()):
+    if frame.columns.inferred_type != "string" or frame.columns.hasnans:
         frame.columns = pd.Index([str(name) for name in frame.columns])
     return frame
 
@@ -238,7 +238,7 @@ class Table:
 
     def series(self, name: str) -> pd.Series:
         """Return an unconverted column, with its ignored rows set to missing."""
-        series = raw_column(self.frame, name)
+        series = self.cached(("raw", name), lambda: raw_column(self.frame, name))
         return series.where(~self.ignored[name]) if name in self.ignored else series
 
     def column(self, name: str, column: Column | None = None) -> np.ndarray | Factor:

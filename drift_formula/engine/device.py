@@ -89,9 +89,13 @@ def resolve_device(name: str | torch.device | None) -> torch.device:
 
 def real(values: ArrayLike) -> Tensor:
     """Return a float64 tensor, which shares the array's memory if possible."""
-    return torch.from_numpy(np.require(values, np.float64, ["C", "W"]))
+    return _tensor(np.asarray(values, np.float64, "C"))
 
 
 def whole(values: ArrayLike) -> Tensor:
     """Return an int64 tensor, which shares the array's memory if possible."""
-    return torch.from_numpy(np.require(values, np.int64, ["C", "W"]))
+    return _tensor(np.asarray(values, np.int64, "C"))
+
+
+def _tensor(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array if array.flags.writeable else array.copy())

@@ -1,6 +1,7 @@
 """The fitted model of competing risks, which holds a model of each cause."""
 
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -93,8 +94,9 @@ class CompetingRisksModel(FittedModel):
         }
         return replace(self, training=training, partitions=None, causes=causes)
 
+    @cached_property
     def for_prediction(self) -> "CompetingRisksModel":
-        causes = {cause: model.for_prediction() for cause, model in self.causes.items()}
+        causes = {cause: model.for_prediction for cause, model in self.causes.items()}
         return self.of(self.encoder, causes, self.covariance, self.counts)
 
 

@@ -325,8 +325,9 @@ class FittedModel(BaseFittedModel):
         changed = {part: replace(x, terms=tuple(map(change, x.terms))) for part, x in each}
         return replace(self, predictors=changed)
 
+    @cached_property
     def for_prediction(self) -> "FittedModel":
-        """Return the model without its training rows or anything that is computed from them."""
+        """The model without its training rows or anything that is computed from them."""
         return replace(
             self.with_training(None),
             views=Lazy(dict),

@@ -10,11 +10,12 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
-from formulaic.parser.types import ASTNode, Factor
+from formulaic.parser.types import ASTNode, Factor, Term
 
 from drift_formula import limits
 from drift_formula.exceptions import FormulaError
@@ -38,17 +39,9 @@ def expand(
     masked: str, words: Placeholders, dot: Sequence[str]
 ) -> tuple[list[tuple[str, ...]], bool]:
     """Return a part's terms, each as a tuple of expressions, and whether it has an intercept."""
-    parser = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.NONE)
-    context = {
-        "__formulaic_variables_available__": [words.hide_name(name) for name in dot],
-        "__formulaic_variables_used_lhs__": [],
-    }
     shown = shorten(words.show(masked).strip())
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = parser.get_ast(masked, context=context)
-            _check_products(tree, len(dot))
-            terms = list(parser.get_terms_from_ast(tree, context=context).root)
+        terms = _parsed(masked, tuple(words.hide_name(name) for name in dot))
     except FormulaError:
         raise
     except (RecursionError, MemoryError):
@@ -65,6 +58,17 @@ def expand(
         raise _too_many()
     expanded = [tuple(_expression(factor, words) for factor in term.factors) for term in found]
     return sorted(expanded, key=len), len(found) < len(terms)
+
+
+@lru_cache(maxsize=16)
+def _parsed(masked: str, dot: tuple[str, ...]) -> tuple[Term, ...]:
+    """Return formulaic's terms. A loop of small fits would spend a tenth of its time on them."""
+    parser = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.NONE)
+    context = {"__formulaic_variables_available__": [*dot], "__formulaic_variables_used_lhs__": []}
+    with warnings.catch_warnings(action="ignore"):
+        tree = parser.get_ast(masked, context=context)
+        _check_products(tree, len(dot))
+        return tuple(parser.get_terms_from_ast(tree, context=context).root)
 
 
 def _advice(masked: str, reason: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from drift_formula.formula.expressions import display
 from drift_formula.formula.models import ModelSpec
@@ -171,7 +172,7 @@ class Part:
     labels: tuple[str, ...] = ()
     intercept: bool = True
 
-    @property
+    @cached_property
     def terms(self) -> tuple[TermSpec, ...]:
         """The linear terms, then the special ones."""
         return (*(TermSpec(term_label(t), LINEAR.name, t) for t in self.linear), *self.special)

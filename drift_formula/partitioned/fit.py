@@ -102,7 +102,7 @@ class PartitionedRows:
     def totals(self, fitted: FittedModel, design: ModelDesign) -> Totals:
         store, exact = self._store, self._store.summary.exact
         store.session.release(store.pieces)
-        job = partial(_fit_sums, fitted.for_prediction(), self.sample.encoder)
+        job = partial(_fit_sums, fitted.for_prediction, self.sample.encoder)
         llf, lack_of_fit, count = store.session.total(store.parts, job)
         require_same(self._source.count, count)
         llf += fitted.llf_shortfall

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,13 +32,12 @@ def level_numbers(encoder: Encoder) -> np.ndarray | None:
     levels = encoder.response_levels
     if not levels:
         return None
-    numbers = pd.to_numeric(pd.Series(levels), errors="coerce").to_numpy(dtype=float)
-    usable = np.isfinite(numbers).all() and (np.diff(numbers) > 0).all()
-    return (
-        numbers
-        if usable and encoder.model.outcome == "ordinal"
-        else np.arange(len(levels), dtype=float)
-    )
+    if encoder.model.outcome == "ordinal":
+        with suppress(ValueError):
+            numbers = pd.to_numeric(np.array(levels, dtype=object)).astype(float)
+            if np.isfinite(numbers).all() and (np.diff(numbers) > 0).all():
+                return numbers
+    return np.arange(len(levels), dtype=float)
 
 
 def row_chunks(

@@ -92,7 +92,7 @@ class Prediction:
     def __repr__(self) -> str:
         return f"<Prediction of the {self._request.which} for {len(self._rows.index):,} rows>"
 
-    @property
+    @cached_property
     def _quantity(self) -> Quantity:
         which = self._request.which
         if which == "mean":
@@ -304,7 +304,7 @@ def predict(
             checks.warn_of_late_times("given", start)
     if start is not None:
         distribution = _truncated(distribution, start, rows)
-    prediction = Prediction(model.for_prediction(), rows, request, distribution, start)
+    prediction = Prediction(model.for_prediction, rows, request, distribution, start)
     checks = Extrapolation(distribution, fitted.open_ends)
     if which == "mean":
         checks.warn_of_means(prediction._estimates[:, 0])

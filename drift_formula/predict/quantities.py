@@ -314,7 +314,9 @@ class Request:
                 raise ValueError(
                     f"which={which!r} takes no at=. Say what to predict there, as in which='cdf'."
                 )
-            return cls(which, real([[0.5]]), None, pd.Index([np.nan]), place, cause is not None)
+            return cls(
+                which, real([[0.5]]), None, pd.Index(np.full(1, np.nan)), place, cause is not None
+            )
         if at is None and takes == "values" and encoder.response_levels:
             at = level_labels(encoder.response_levels)
         elif at is None and takes == "values" and outcome == "count" and largest <= 1000:

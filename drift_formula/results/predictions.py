@@ -116,7 +116,7 @@ class PredictionMethods(ResultsBase):
         if options.get("which") == "terms":
             fitted = self.fitted_model.with_training(None)
         else:
-            fitted = self.fitted_model.for_prediction()
+            fitted = self.fitted_model.for_prediction
         return lazily(getattr(type(self)(None, fitted), name), self._encoder, frame, options)
 
     @results_method

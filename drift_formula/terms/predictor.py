@@ -56,7 +56,9 @@ class Predictor:
         """Return the linear predictor, (rows, draws), for coefficients with a column per draw."""
         total = self.offset(rows)[:, None].repeat(1, coefficients.shape[1])
         for start in range(0, len(rows) if self.terms else 0, NETWORK_ROWS):
-            chunk = rows.take(slice(start, start + NETWORK_ROWS))
+            chunk = (
+                rows if len(rows) <= NETWORK_ROWS else rows.take(slice(start, start + NETWORK_ROWS))
+            )
             for term, span in self.spans():
                 total[start : start + NETWORK_ROWS] += term.effect(chunk, coefficients[span])
         return total

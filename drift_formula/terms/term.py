@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -62,7 +62,7 @@ class Term:
     label: str
     among: int = 1
 
-    @cached_property
+    @property
     def width(self) -> int:
         return self.penalties.shape[1]
 
@@ -118,6 +118,7 @@ class Term:
         return math.nan
 
 
+@cache
 def unpenalised(width: int) -> Tensor:
     """Return the empty matrix of penalties of a term with this many columns."""
     return torch.zeros(0, width, dtype=REAL)

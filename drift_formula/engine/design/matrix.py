@@ -194,6 +194,8 @@ def _stacked(tables: list[Tensor]) -> Tensor:
 
 def _chunks(*tables: Tensor) -> Iterator[tuple[Tensor, ...]]:
     size = max(CHUNK, CACHE_CELLS // max(tables[0].shape[1], 8))
+    if len(tables[0]) <= size:
+        return iter([tables])
     return zip(*(table.split(size) for table in tables), strict=True)
 
 

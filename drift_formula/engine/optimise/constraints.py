@@ -40,6 +40,8 @@ class WeightTransform:
         return WeightTransform(self.rotation.to(device), self.positive.to(device))
 
     def weights(self, theta: Tensor) -> Tensor:
+        if not len(self.positive):
+            return theta
         free = theta @ self.rotation.T
         return torch.where(self.positive, (free * self.positive).exp(), free)
 
@@ -71,6 +73,8 @@ class WeightTransform:
 
     def transform(self, matrix: Tensor, span: slice, theta: Tensor, back: bool = False) -> Tensor:
         """Overwrite M with J' M J, or J M J' if ``back``, for the Jacobian J on this span."""
+        if not len(self.positive):
+            return matrix
         sizes = torch.where(self.positive, self.weights(theta[span]), 1.0)
         for side in matrix, matrix.T:
             block = side[:, span]
@@ -102,6 +106,8 @@ class WeightTransform:
         on which the transformation and the location grow together. A weight that would fall below
         half its value decays exponentially instead.
         """
+        if not len(self.positive):
+            return theta
         change = step @ self.rotation.T
         log_change = torch.log1p(change.clamp(min=-0.5)) + (2 * (change + 0.5)).clamp(-4, 0)
         return theta + torch.where(self.positive, log_change, change) @ self.rotation

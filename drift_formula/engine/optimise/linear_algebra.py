@@ -77,6 +77,8 @@ def solve(factor: Tensor, vector: Tensor) -> Tensor:
 
 def restrict(matrix: Tensor, free: Tensor) -> Tensor:
     """Replace the rows and columns that are not ``free`` by the identity's, in place."""
+    if free.all():
+        return matrix
     held = (~free).nonzero()[:, 0]
     matrix.index_fill_(0, held, 0.0).index_fill_(1, held, 0.0).diagonal().add_(1.0 * ~free)
     return matrix

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -22,6 +23,10 @@ MAX_LOG_STEP = 3.0
 _MAX_RELATIVE_STEP = 5.0
 # In standard errors. So short a step moves a linear predictor only where the likelihood is flat.
 _PROBE_LENGTH = 1e-3
+# A step that gains less than this share of the log-likelihood moves the average row by about a
+# tenth of its standard deviation, over which the log-likelihood is nearly quadratic.
+_SURE = 0.01
+_FEW_COEFFICIENTS = 1000  # with more, two expansions at once would raise the peak of memory
 
 
 @dataclass(frozen=True)
@@ -89,8 +94,14 @@ class Newton:
     linear_term: Tensor | float = 0.0
     constrained: bool = False
 
-    def _prior(self, theta: Tensor) -> tuple[float, Tensor]:
+    @cached_property
+    def _has_fixed_prior(self) -> bool:
+        return bool(self.penalties.fixed.any())
+
+    def _prior(self, theta: Tensor) -> tuple[float, Tensor | float]:
         """Return the log density of the fixed priors, and its gradient."""
+        if not (self.ridge or isinstance(self.linear_term, Tensor) or self._has_fixed_prior):
+            return 0.0, 0.0
         outer, displacement = self.penalties.outer, theta - self.anchor
         penalty_gradient, gradient = self.penalties.fixed @ theta[outer], -self.ridge * displacement
         value = float(gradient @ displacement - penalty_gradient @ theta[outer]) / 2
@@ -101,7 +112,8 @@ class Newton:
         self.on_progress()
         self.steps += 1
         at, (value, gradient) = self.objective.expand(theta), self._prior(theta)
-        self.penalties.add_fixed(at.information).diagonal().add_(self.ridge)
+        if self.ridge or self._has_fixed_prior:
+            self.penalties.add_fixed(at.information).diagonal().add_(self.ridge)
         return replace(at, value=at.value + value, gradient=at.gradient + gradient)
 
     def find_mode(
@@ -127,7 +139,8 @@ class Newton:
             mode = (
                 mode if self.constrained else _without_huge_steps(mode, precision, gradient, free)
             )
-            if not (length := self._line_search(mode, precision)):
+            length, reached = self._line_search(mode, precision)
+            if not length:
                 hidden = mode.decrement < HIDDEN_GAIN
                 failure = "" if hidden else "the line search found no better point"
                 untaken = mode.step * min(_PROBE_LENGTH / mode.decrement**0.5, 1)
@@ -136,7 +149,7 @@ class Newton:
                 )
             theta = self.objective.move(at.theta, mode.step * length)
             del at, mode  # each holds a matrix, which may be large
-            at = self.expand(theta)
+            at = reached or self.expand(theta)
 
     def within_constraints(self, mode: Mode, gradient: Tensor, free: Tensor) -> Mode:
         """Return the step that maximises the same quadratic model subject to the constraints."""
@@ -147,25 +160,34 @@ class Newton:
         step = end[0] - theta
         return replace(mode, step=step, decrement=float(step @ gradient), binding=binding[0])
 
-    def _line_search(self, mode: Mode, precision: Tensor) -> float:
-        """Return a step length that meets the Armijo condition, by backtracking, or 0 if none."""
+    def _line_search(self, mode: Mode, precision: Tensor) -> tuple[float, Expansion | None]:
+        """Return a step length that meets the Armijo condition, by backtracking, or 0 if none.
+
+        Where a full step is all but certain, it is judged by its expansion, which is returned too.
+        """
+        small = len(mode.step) <= _FEW_COEFFICIENTS and not self.objective.gradient_error
+        sure = small and mode.levenberg is None and mode.decrement < _SURE * abs(mode.at.value)
         current, length = mode.at.value - float(precision @ mode.at.theta.square()) / 2, 1.0
         for _ in range(40):
             moved = self.objective.move(mode.at.theta, mode.step * length)
-            prior = self._prior(moved)[0] - float(precision @ moved.square()) / 2
-            gain, predicted = self.objective.value(moved) + prior - current, length * mode.decrement
+            reached = self.expand(moved) if sure and length == 1 else None
+            value = (
+                reached.value if reached else self.objective.value(moved) + self._prior(moved)[0]
+            )
+            gain = value - float(precision @ moved.square()) / 2 - current
+            predicted = length * mode.decrement
             allowance = (
                 1e-13 * abs(current) + self.objective.gradient_error * length * mode.decrement**0.5
             )
             if math.isfinite(gain) and gain >= 0.2 * predicted - allowance:
-                return length
+                return length, reached
             if self.objective.gradient_error and length < 0.01 and predicted < 1e-4:
                 break  # the gradient's error is larger than the gradient
             # Maximise the interpolating parabola, but shrink by at most a factor of 4.
             length *= max(predicted / (2 * (predicted - gain)) if math.isfinite(gain) else 0, 0.25)
             if length < 0.01 and length * mode.decrement < 5e-13 * abs(current):
                 break  # shorter steps would pass on rounding error alone
-        return 0.0
+        return 0.0, None
 
 
 def _without_huge_steps(mode: Mode, precision: Tensor, gradient: Tensor, free: Tensor) -> Mode:

@@ -141,6 +141,8 @@ def _strays(values: np.ndarray, stray: float, other: float, fewest: int = 0) -> 
     filled in for missing values.
     """
     near = abs(values - other) < abs(stray - other) / _STRAY
+    if len({*values[~near][:10].tolist()}) > 2:  # which settles it for almost every column
+        return False
     return len(np.unique(values[~near])) <= 2 and len(np.unique(values[near])) >= fewest
 
 
