@@ -4,7 +4,8 @@ python benchmarks/peers.py [CASE ...] [--repeats 7] [--clock cpu]
 
 It needs ``pip install glum survival mixedlm-rs mgcv-rust``. Both sides run in one process with
 every core, in turn and after a warm-up, from the data frame to the standard errors. The last column
-is the largest difference between the two answers, in our standard errors.
+is the largest difference between the two answers, in our standard errors. Additive models have
+different bases, so for them it is the ratio of the errors against the true curves.
 """
 
 import argparse
@@ -28,12 +29,13 @@ def table(rows: int) -> pd.DataFrame:
     shift, g = frame.to_numpy() @ np.linspace(-0.5, 0.5, 10), rng.integers(rows // 20, size=rows)
     a, b = rng.integers(50, size=rows), rng.integers(300, size=rows)
     effects = rng.normal(size=rows + 1000)
-    curves = np.sin(2 * frame.x0) + frame.x1**2 / 3 + np.tanh(frame.x2)
+    curves = np.sin(frame.x0) + frame.x1**2 / 3 + np.tanh(frame.x2)
     return frame.assign(
         g=g,
         a=pd.Categorical(a),
         b=pd.Categorical(b),
         grouped=frame.x0 * (1 + effects[::-1][g] / 2) + effects[g] + rng.normal(size=rows),
+        truth=curves,
         curved=curves + rng.normal(size=rows),
         binary=1 * (shift + rng.logistic(size=rows) > 0),
         count=rng.poisson(np.exp(shift / 2 + effects[a] / 4 + effects[::-1][b] / 4)),
@@ -54,7 +56,7 @@ def mgcv_rust(frame: pd.DataFrame) -> np.ndarray:
 
     model = Gam(family="gaussian").fit(frame[X[:4]], frame["curved"])
     assert np.isfinite(model.get_vcov()).all()
-    return model.predict(frame[X[:4]][:100])
+    return model.predict(frame[X[:4]][:500])
 
 
 def glum(family: str, response: str, factors: list[str], frame: pd.DataFrame) -> np.ndarray:
@@ -101,9 +103,9 @@ def difference(results, frame: pd.DataFrame, theirs: np.ndarray) -> float:
     """Compare the slopes, or the fitted means of a model that has none."""
     if names := [name for name in X if name in results.params]:
         return float(((results.params[names] - theirs) / results.bse[names]).abs().max())
-    ours = results.get_prediction(frame[: len(theirs)]).summary_frame()
-    errors = (ours["upper"] - ours["lower"]) / (2 * 1.96)
-    return float(((ours["estimate"] - theirs) / errors).abs().max())
+    some = frame[: len(theirs)]
+    ours, theirs = (np.linalg.norm(x - some["truth"]) for x in (results.predict(some), theirs))
+    return float(ours / theirs)
 
 
 def compare(case: Case, repeats: int, clock: str) -> dict[str, float]:

@@ -51,8 +51,8 @@ def marginal_of(
         return MarginalLikelihood(independent, groupings, given)
     if groupings.total > limits.MAX_COEFFICIENTS:
         raise DataError(
-            f"{listing(labels)} has {groupings.total:,} effects. Where rows are compared with each "
-            f"other or cut into periods, the limit is {limits.MAX_COEFFICIENTS:,}. Use cox or "
+            f"{listing(labels)} has {groupings.total:,} effects. Where rows are compared within "
+            f"many strata or cut into periods, the limit is {limits.MAX_COEFFICIENTS:,}. Use cox or "
             'logit, or cov_type="cluster".'
         )
     blocks, order = [], []

@@ -92,7 +92,7 @@ class Prediction:
     def __repr__(self) -> str:
         return f"<Prediction of the {self._request.which} for {len(self._rows.index):,} rows>"
 
-    @cached_property
+    @property
     def _quantity(self) -> Quantity:
         which = self._request.which
         if which == "mean":

@@ -103,7 +103,8 @@ class GivenSums(GivenRows):
     def projected_trace_gradient(self, sensitivity: np.ndarray, covariance: Tensor) -> Tensor:
         sums, (fixed, _, products), device = self.sums, self._at, self.theta.device
         half = real(sensitivity.T @ (sums.cross - sums.gram @ sensitivity / 2)).to(device)
-        left = fixed._replace(products=fixed.products - real(products @ sensitivity).to(device))
+        explained = real(products @ sensitivity).to(device)
+        left = Residuals(fixed.theta, fixed.squares, fixed.products - explained)
         return sums.squares.trace_gradient(left, sums.squares.gram - half - half.T, covariance)
 
 
