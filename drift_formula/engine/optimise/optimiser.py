@@ -30,6 +30,7 @@ from drift_formula.engine.optimise.smoothing import (
 MAX_LAST_STEP = 1e-6
 # A penalty on more coefficients than this has a well-determined smoothing parameter.
 MAX_INTEGRATED = 400
+_HUGE = 1e3  # a standardised coefficient that only separation or an extreme outlier gives
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,7 @@ def maximise(
         # chance.
         separated = last.diverging(objective) & improper
     at = last.at
+    separated = separated if separated.any() else _run_away(objective, at, improper)
     theta = at.theta if failure else objective.move(at.theta, last.step)
     del last
     at = with_outer_curvature(objective.for_covariance(at), precision, start.active, penalties)
@@ -172,6 +174,17 @@ def maximise(
     if len(penalties.constraints) and (penalties.constraints @ theta < 0).any():
         found = _constrained(newton, found, start)
     return replace(found, steps=newton.steps, gains=tuple(gains))
+
+
+def _run_away(objective: Objective, at: Expansion, improper: Tensor) -> Tensor:
+    """Return a mask of huge coefficients that the likelihood would as soon have twice as large.
+
+    Their information may be all rounding error, so that no Newton step shows them to diverge.
+    """
+    huge = improper & (at.theta.abs() > _HUGE)
+    if huge.any() and objective.value(at.theta + at.theta * huge) > at.value - LOOSE_TOLERANCE:
+        return objective.diverging(at.theta, at.theta * huge)
+    return torch.zeros_like(huge)
 
 
 def _constrained(newton: Newton, found: Estimate, start: Start) -> Estimate:
