@@ -81,7 +81,7 @@ def _summed(y: Tensor, trials: Tensor, a: Tensor, b: Tensor) -> tuple[np.ndarray
     left = (trials[..., None] - k).clamp(min=0)
     ratios = left * (a[..., None] + k) / ((k + 1) * (b[..., None] + (left - 1).clamp(min=0)))
     masses = pad(ratios.log().cumsum(-1), (1, 0)).softmax(-1)
-    shape = torch.broadcast_shapes(y.shape, a.shape)
+    shape = np.broadcast_shapes(y.shape, a.shape)
     index = y.long().expand(shape)[..., None]
     sums = masses.cumsum(-1), pad(masses.flip(-1).cumsum(-1).flip(-1)[..., 1:], (0, 1))
     lower, upper = (each.expand(*shape, -1).gather(-1, index)[..., 0].numpy() for each in sums)

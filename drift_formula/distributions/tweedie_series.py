@@ -85,7 +85,7 @@ def summed_tails(
 
     The tail on the far side of the mean is summed, around the ``likeliest`` number given x.
     """
-    size = torch.broadcast_shapes(x.shape, shape.shape)
+    size = np.broadcast_shapes(x.shape, shape.shape)
     x, rate, shape, peak = (each.expand(size).flatten() for each in (x, rate, shape, likeliest))
     above, found = peak > rate, torch.zeros_like(x)
     root = peak.nan_to_num(1.0).clamp(max=_MOST).sqrt()

@@ -88,17 +88,18 @@ def band_crossings(
     for _ in range(_ROUNDS):
         if torch.equal(upper, upper := upper.maximum(reaching(goal + lower_margin(upper)))):
             break
-    # The upper edge never decreases, so its crossing is found by bisection.
-    low, high = (goal - (top - hazard).nan_to_num(0.0)).clamp(min=0), goal.minimum(hazard)
-    lower = reaching(high).masked_fill(top < goal, math.inf)
-    for _ in range(_ROUNDS):
-        if ((reaching(low * _ABOVE) >= lower) | lower.isinf()).all():
-            break
-        hazard, _, top = band(y := reaching(middle := (low + high) / 2))
-        reached = top >= goal
-        low, high = low.where(reached, hazard), middle.where(reached, high)
-        lower = y.minimum(lower).where(reached, lower)
-    return lower, upper
+    # The upper edge never decreases, so its crossing is found by bisecting the event times.
+    times = distribution.atoms
+    assert times is not None
+    latest = reaching(goal.minimum(hazard)).masked_fill(top < goal, math.inf)
+    earliest = reaching((goal - (top - hazard).nan_to_num(0.0)).clamp(min=0) * _ABOVE)
+    ends = earliest.where(latest.isfinite(), latest), latest
+    low, high = (torch.searchsorted(times, end.contiguous()) for end in ends)
+    while (left := low < high).any():
+        middle = (low + high) // 2
+        reached = band(times[middle])[2] >= goal
+        low, high = (middle + 1).where(left & ~reached, low), middle.where(left & reached, high)
+    return times[high].minimum(latest), upper
 
 
 Evaluate = Callable[[PredictiveDistribution, Tensor], Tensor]
