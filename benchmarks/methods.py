@@ -311,18 +311,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(FORMULAS), help=", ".join(FORMULAS))
     parser.add_argument("--calls", default="", help="a regular expression that chooses calls")
-    parser.add_argument("--rows", type=int, nargs="+", default=[200, 20_000, 200_000])
-    parser.add_argument("--grow", choices=GROWTH, help="time two sizes of this, on 20,000 rows")
+    parser.add_argument("--rows", type=int, nargs="+", help="by default 200, 20000 and 200000")
+    parser.add_argument(
+        "--grow", choices=GROWTH, help="time two sizes of this, by default on 20,000 rows"
+    )
     parser.add_argument("--limit", type=float, default=30, help="CPU seconds for each call")
     parser.add_argument("--show", type=int, default=40, help="how many cells to print")
     parser.add_argument("--again", action="store_true", help="time saved cells again")
     parser.add_argument("--profile", action="store_true", help="print profiles and save nothing")
     given = parser.parse_args()
-    sizes = [Size(rows) for rows in given.rows]
+    sizes = [Size(rows) for rows in given.rows or (200, 20_000, 200_000)]
     if given.grow:
-        sizes = [
-            Size(20_000, **{given.grow: count}) for count in GROWTH[given.grow][given.profile :]
-        ]
+        rows = given.rows[0] if given.rows else 20_000
+        sizes = [Size(rows, **{given.grow: count}) for count in GROWTH[given.grow]]
     tasks = {
         (model, *size, call): partial(measure, model, size, call, given.limit, given.profile)
         for size in sizes

@@ -1,11 +1,14 @@
 """Integrals over the response, as sums over the pieces between each row's knots."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from drift_formula.engine.device import real
 
@@ -13,6 +16,8 @@ from drift_formula.engine.device import real
 Piece = Callable[[Tensor], Tensor]
 # Each row's increasing knots, and the rule for the pieces between them.
 Rule = tuple[Tensor, Piece]
+
+_SHORT = 1 / 8  # the share of a row's knots over which their spacing changes little
 
 
 def search_columns(knots: Tensor, y: Tensor, right: bool = False) -> Tensor:
@@ -30,12 +35,32 @@ def piecewise_integral(knots: Tensor, y: Tensor, piece: Piece) -> Tensor:
     """
     y = y.maximum(knots[:1])
     knots = knots[: max(int((knots <= y.nan_to_num(-np.inf).amax(0)).any(1).sum()), 2)]
-    totals = torch.nn.functional.pad(piece(knots[:, None])[:, 0].cumsum(0), (0, 0, 1, 0))
+    totals = pad(piece(knots[:, None])[:, 0].cumsum(0), (0, 0, 1, 0))
     knots, y = (each.expand(-1, totals.shape[1]) for each in (knots, y))
     last = search_columns(knots, y, right=True) - 1
     start = knots.gather(0, last)
     # Beyond the last knot there is no probability, or none that the data can tell of.
     return totals.gather(0, last) + piece(torch.stack([start, y.where(~y.isinf(), start)]))[0]
+
+
+def edges_between(knots: Tensor, points: Tensor, smooth: bool) -> Iterator[Tensor]:
+    """Yield the edges of the pieces from each of some increasing points to the next.
+
+    Where the integrand is ``smooth`` in log y, all rows share the edges of a short interval, at
+    which the response's basis is then evaluated only once. They are as many as any row has knots
+    there, and include the knots that rows have in common, where it may have a kink.
+    """
+    places = search_columns(knots, points.expand(-1, knots.shape[1]))
+    common = knots[torch.isin(knots[:, 0], knots[:, -1]), 0]
+    padded = pad(pad(knots, (0, 0, 1, 0), value=-math.inf), (0, 0, 0, 1), value=math.inf)
+    for j, (start, end) in enumerate(pairwise(points[:, 0].tolist())):
+        count = int((places[j + 1] - places[j]).max()) + 2
+        if smooth and 0 < start < end < math.inf and count < _SHORT * len(knots):
+            kinks = common[(start < common) & (common < end)]
+            yield real(np.union1d(np.geomspace(start, end, count), kinks))[:, None]
+        else:  # the knots on either side of the interval become its ends
+            around = (places[j] + torch.arange(count)[:, None]).clamp(max=len(padded) - 1)
+            yield padded.gather(0, around).clamp(start, end)
 
 
 @cache

@@ -144,6 +144,10 @@ class Lattice:
             return (values.take(places) * weights).sum(1, True)
         return embedding_bag(places, values, mode="sum", per_sample_weights=weights)
 
+    def slopes(self, values: Tensor, some: slice) -> dict[Predictor, Tensor]:
+        """Return the slopes of the interpolated values along each axis, as (rows, points)."""
+        return {key: self.at_rows(values, some, along=key) for key in self.steps}
+
     def checked(self, values: Tensor, some: slice) -> tuple[Tensor, Tensor]:
         """Return the interpolated values at some rows, and which rows' can be trusted."""
         found = self.at_rows(values, some)

@@ -16,7 +16,6 @@ from torch import Tensor
 from drift_formula.engine.device import real, whole
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.inference.coefficients import critical_value
-from drift_formula.predict.delta import RowAverages, row_values
 from drift_formula.predict.distribution import row_chunks
 from drift_formula.predict.linearised import Influence, Linearised
 from drift_formula.predict.quantities import (
@@ -29,6 +28,7 @@ from drift_formula.predict.quantities import (
     mean_of,
     normal_interval,
 )
+from drift_formula.predict.row_averages import RowAverages, row_values
 
 # A relative tolerance for probabilities, so that the quantile at P(Y <= k) is k despite rounding.
 TOLERANCE = 1e-10

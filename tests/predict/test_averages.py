@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drift_formula import DataError, DataWarning, drift, load
-from drift_formula.predict import delta
+from drift_formula.predict import row_averages
 
 LIMITS = ["estimate", "lower", "upper"]
 
@@ -370,7 +370,7 @@ def test_rows_taken_in_chunks_give_the_same(competing, monkeypatch):
         return pd.concat(results.contrast("x", w, at, cause=c, newdata=rows) for w, at, c in asked)
 
     whole = tables()
-    monkeypatch.setattr(delta, "_CELLS", 3_000 * 40)
+    monkeypatch.setattr(row_averages, "_CELLS", 3_000 * 40)
     pd.testing.assert_frame_equal(tables(), whole, rtol=1e-6)
 
 

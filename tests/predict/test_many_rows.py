@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose
 
 from drift_formula import drift
 from drift_formula.fitted import predictive
-from drift_formula.predict.delta import RowAverages
 from drift_formula.predict.lattice import by_lattice
 from drift_formula.predict.prediction import Prediction
+from drift_formula.predict.row_averages import RowAverages
 
 pytestmark = pytest.mark.filterwarnings("ignore::drift_formula.DataWarning")
 
@@ -105,6 +105,22 @@ def test_an_average_over_a_lattice_is_that_over_the_rows(
     expected = results.average(asked["which"], **given)
     ends = ["estimate", "lower", "upper"]
     assert_allclose(found[ends], expected[ends], rtol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("formula", "asked"),
+    [
+        INTEGRALS[4],
+        INTEGRALS[6],
+        INTEGRALS[7],
+        ("Causes(time, status) | z + varying(g) ~ cox", INTEGRALS[7][1]),
+    ],
+)
+def test_an_average_curve_is_the_mean_of_the_rows_curves(simulated, many, formula, asked):
+    results, rows = fitted(formula, simulated), many[10:40]
+    asked = asked | {"at": np.linspace(0.05, 4, 60), "newdata": rows}
+    found = results.average(**asked, debias=False).estimate
+    assert_allclose(found, results.predict(**asked).mean(), atol=3e-6)
 
 
 def test_a_smooth_incidence_is_the_limit_of_ever_finer_steps():

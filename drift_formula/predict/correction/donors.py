@@ -17,8 +17,8 @@ from drift_formula.fitted.lazy import Lazy
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.predict.correction.residuals import CensoredResiduals, Residuals
-from drift_formula.predict.delta import row_values
 from drift_formula.predict.quantities import Evaluate, mean_of
+from drift_formula.predict.row_averages import row_values
 
 # The observations that must lie on each side of a value for the distribution function to be
 # corrected there. This is the usual rule for the normal approximation to a proportion.

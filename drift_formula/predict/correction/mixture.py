@@ -20,10 +20,10 @@ from drift_formula.engine.device import real
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.predict.correction.balance import Balance, Weighted
 from drift_formula.predict.correction.donors import Donors
-from drift_formula.predict.delta import RowAverages, row_values
 from drift_formula.predict.linearised import Influence, Linearised
 from drift_formula.predict.mixture import TOLERANCE, Average, Mixture
 from drift_formula.predict.quantities import QUANTITIES, Evaluate, mean_of
+from drift_formula.predict.row_averages import RowAverages, row_values
 
 _SURVIVAL = QUANTITIES["survival"].value
 _WINDOW_NODES = 9  # of the trapezoid rule over a window of quantiles
