@@ -52,8 +52,8 @@ def marginal_of(
     if groupings.total > limits.MAX_COEFFICIENTS:
         raise DataError(
             f"{listing(labels)} has {groupings.total:,} effects. Where rows are compared within "
-            f"many strata or cut into periods, the limit is {limits.MAX_COEFFICIENTS:,}. Use cox or "
-            'logit, or cov_type="cluster".'
+            f"many strata or cut into periods, the limit is {limits.MAX_COEFFICIENTS:,}. Use cox "
+            'or logit, or cov_type="cluster".'
         )
     blocks, order = [], []
     for grouping, span in groupings:
