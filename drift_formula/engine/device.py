@@ -97,5 +97,10 @@ def whole(values: ArrayLike) -> Tensor:
     return _tensor(np.asarray(values, np.int64, "C"))
 
 
+def plain(values: Tensor) -> np.ndarray:
+    """Return the tensor as an array, which shares its memory if it is on the CPU."""
+    return values.numpy(force=True)
+
+
 def _tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array if array.flags.writeable else array.copy())

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from drift_formula.data import Dataset
 from drift_formula.engine.design.layout import IndexedTerm, Layout
-from drift_formula.engine.device import real
-from drift_formula.engine.mixed.given_effects import plain
+from drift_formula.engine.device import plain, real
 from drift_formula.engine.mixed.groupings import Grouping, Groupings
 from drift_formula.engine.mixed.marginal import MarginalLikelihood
 from drift_formula.engine.mixed.quadrature import Quadrature, quadrature_correction

@@ -82,7 +82,7 @@ class QuantileScale:
     @property
     def positions(self) -> np.ndarray:
         """The positions in [0, 1] at which the scale is tabulated."""
-        return np.linspace(0, 1, len(self.knots))
+        return np.arange(len(self.knots)) / (len(self.knots) - 1)
 
     @property
     def ends(self) -> tuple[float, float]:
@@ -94,10 +94,10 @@ class QuantileScale:
 
     def at(self, positions: Tensor) -> Tensor:
         """Return u at these positions, extrapolating linearly outside [0, 1]."""
-        table = self.positions, self.knots.numpy()
-        inside = real(np.interp(positions.numpy(), *table))
+        table, at = (self.positions, self.knots.numpy()), positions.numpy()
         below, _, above = np.diff(np.interp([0, _TAIL, 1 - _TAIL, 1], *table)) / _TAIL
-        return inside + below * positions.clamp(max=0) + above * (positions - 1).clamp(min=0)
+        beyond = below * np.minimum(at, 0) + above * np.maximum(at - 1, 0)
+        return real(np.interp(at, *table) + beyond)
 
     def position(self, u: Tensor) -> Tensor:
         """Return the inverse of `at`, clipped to [0, 1]."""
@@ -111,8 +111,8 @@ class QuantileScale:
         """
         step = 1 / (count - 1 - 2 * beyond)
         positions = (torch.arange(count, dtype=self.knots.dtype) - beyond) * step
-        lengths = self.at(positions + step / 2) - self.at(positions - step / 2)
-        return self.at(positions), lengths.clamp(min=1e-12)
+        low, centres, high = self.at(positions + real([[-step / 2], [0], [step / 2]]))
+        return centres.clone(), (high - low).clamp(min=1e-12)
 
 
 def bin_codes(

@@ -13,8 +13,8 @@ import numpy as np
 from scipy import sparse
 from torch import Tensor
 
-from drift_formula.engine.device import real
-from drift_formula.engine.mixed.given_effects import GivenEffects, plain
+from drift_formula.engine.device import plain, real
+from drift_formula.engine.mixed.given_effects import GivenEffects
 from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
 
 if TYPE_CHECKING:

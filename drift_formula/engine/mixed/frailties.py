@@ -17,8 +17,8 @@ from scipy import sparse
 from torch import Tensor
 
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
-from drift_formula.engine.device import real
-from drift_formula.engine.mixed.given_effects import GivenRows, plain
+from drift_formula.engine.device import plain, real
+from drift_formula.engine.mixed.given_effects import GivenRows
 from drift_formula.engine.mixed.groupings import Groupings
 from drift_formula.engine.mixed.sparse_cholesky import LessLowRank
 from drift_formula.engine.objective import Expansion

@@ -12,18 +12,13 @@ from scipy import sparse
 from torch import Tensor
 
 from drift_formula.engine.design.matrix import Columns
-from drift_formula.engine.device import real
+from drift_formula.engine.device import plain, real
 from drift_formula.engine.mixed.groupings import Groupings, residualised
 from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky, main_part
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.row_sum import Predictors, RowDerivatives, RowSum
 
 _STEP = 1e-4  # of a central difference, in units of one observation's standard error
-
-
-def plain(values: Tensor) -> np.ndarray:
-    """Return the tensor as a numpy array."""
-    return values.detach().cpu().numpy()
 
 
 class GivenEffects:

@@ -11,8 +11,8 @@ import numpy as np
 from scipy import sparse
 from torch import Tensor
 
-from drift_formula.engine.device import real
-from drift_formula.engine.mixed.given_effects import GivenRows, Modes, plain
+from drift_formula.engine.device import plain, real
+from drift_formula.engine.mixed.given_effects import GivenRows, Modes
 from drift_formula.engine.mixed.groupings import Groupings
 from drift_formula.engine.mixed.marginal import MarginalLikelihood
 from drift_formula.engine.mixed.quadrature import ORDERS, Quadrature

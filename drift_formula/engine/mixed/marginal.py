@@ -18,9 +18,9 @@ from torch import Tensor
 
 from drift_formula.engine.design.layout import FAMILY_PARAMS
 from drift_formula.engine.design.matrix import Columns
-from drift_formula.engine.device import real
+from drift_formula.engine.device import plain, real
 from drift_formula.engine.mixed.fixed_information import FixedInformation, explained
-from drift_formula.engine.mixed.given_effects import GivenEffects, GivenRows, Modes, plain
+from drift_formula.engine.mixed.given_effects import GivenEffects, GivenRows, Modes
 from drift_formula.engine.mixed.groupings import Groupings
 from drift_formula.engine.mixed.sparse_cholesky import (
     LessLowRank,

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.design.matrix import Columns
-from drift_formula.engine.device import real, whole
-from drift_formula.engine.mixed.given_effects import GivenRows, Modes, plain
+from drift_formula.engine.device import plain, real, whole
+from drift_formula.engine.mixed.given_effects import GivenRows, Modes
 from drift_formula.engine.mixed.groupings import Grouping, Groupings
 from drift_formula.engine.mixed.marginal import MANY_ROWS, MarginalLikelihood
 from drift_formula.engine.objective import Expansion

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -259,7 +260,7 @@ def warm_start(
             break
         joint = replace(penalties, outer=torch.zeros_like(active), fixed=penalties.fixed[:0, :0])
         ascent = Ascent(objective, Laplace(joint, smoothing, active, mode), 0 * mode.step)
-        posterior, theta, predicted_gain = ascent.propose(1.0, torch.diag(0 * smoothing))
+        posterior, theta, predicted_gain = ascent.propose(1.0, np.zeros([len(smoothing)] * 2))
         smoothing = posterior.smoothing
         if predicted_gain < gain:
             return Start(theta, smoothing, active)

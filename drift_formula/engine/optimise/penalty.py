@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from drift_formula.engine.device import plain
 
 MAX_SMOOTHING = 1e20  # a smoothing parameter that is in effect infinite
 # The shape parameter of the gamma prior on each term's standard deviation. The marginal likelihood
@@ -68,25 +71,10 @@ class Penalties:
         found = diagonal.new_tensor([float(ratio.quantile(0.8)) for ratio in ratios])
         return found.minimum(self.max_smoothing)
 
-    def log_prior(self, smoothing: Tensor) -> float:
+    def log_prior(self, smoothing: np.ndarray, precision: np.ndarray) -> float:
         """Return log|S| / 2 plus the log prior density of the log smoothing parameters.
 
-        |S| is the pseudo-determinant of the diagonal prior precision.
+        |S| is the pseudo-determinant of the diagonal prior ``precision``.
         """
-        precision, sd = smoothing @ self.diagonals, smoothing.rsqrt()
-        normaliser = precision[precision > 0].log().sum() / 2
-        return float(normaliser + (GAMMA_SHAPE * sd.log() - self.rates * sd).sum())
-
-    def smoothing_gradient(self, smoothing: Tensor, squares: Tensor) -> Tensor:
-        """Return the gradient of the log marginal likelihood in the log smoothing parameters.
-
-        The information is taken as constant. ``squares`` is each coefficient's posterior mean
-        square.
-        """
-        precision = smoothing @ self.diagonals
-        prior_minus_posterior = (1 / precision - squares).where(precision > 0, 0.0)
-        return (
-            smoothing * (self.diagonals @ prior_minus_posterior)
-            + self.rates * smoothing.rsqrt()
-            - GAMMA_SHAPE
-        ) / 2
+        normaliser = np.log(precision[precision > 0]).sum() - GAMMA_SHAPE * np.log(smoothing).sum()
+        return float(normaliser / 2 - plain(self.rates) @ smoothing**-0.5)

@@ -14,9 +14,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from drift_formula.engine.device import plain
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.optimise.linear_algebra import (
     cholesky_in_place,
@@ -31,6 +33,7 @@ from drift_formula.engine.optimise.outer_curvature import with_outer_curvature
 from drift_formula.engine.optimise.penalty import Penalties
 from drift_formula.engine.optimise.working_model import (
     PosteriorFactor,
+    Solution,
     WorkingModel,
     positive_curvature,
     scaled_gradient,
@@ -96,7 +99,7 @@ class Laplace:
         """
         at, step = self.mode.at, self.mode.step
         rest = self.precision @ at.theta.square() / 2 + self.factor.diagonal().log().sum()
-        prior = self.penalties.log_prior(self.smoothing)
+        prior = self.penalties.log_prior(plain(self.smoothing), plain(self.precision))
         return at.value + self.mode.decrement / 2 + prior - float(rest + log_det_gradient @ step)
 
     def extrapolated_value(self, other: "Laplace", log_det_gradient: Tensor) -> float:
@@ -187,47 +190,57 @@ class Ascent:
             return replace(posterior, inverse=point.covariance[kept][:, kept])
         return posterior
 
-    def _model(self, trust: float, secant: Tensor, stiffness: Tensor) -> WorkingModel:
+    def _model(self, trust: float, secant: np.ndarray, stiffness: np.ndarray) -> WorkingModel:
         """Return a working model of the penalised coefficients that has V's gradient here."""
         point, theta, penalties = self.point, self.point.mode.at.theta, self.point.penalties
         (kept, others, information, regression), full = self._profiled, self._gradient(trust)
         gradient = full[kept] - full[others] @ regression
         reduced = replace(penalties, diagonals=self._posterior.diagonals)
-        model = WorkingModel(theta[kept], gradient, information, reduced, point.smoothing)
+        model = WorkingModel(
+            plain(theta[kept]), plain(gradient), information, reduced, plain(point.smoothing)
+        )
         mode, untaken = theta + self.newton.step, (1 - trust) * (self.newton.step - point.mode.step)
         squares = point.covariance.diagonal() + mode.square() - untaken.square()
         squares -= 2 * self._adjoint * (mode - untaken)
-        uncorrected = model.derivatives(model.solve_with(self._posterior))[0]
-        correction = penalties.smoothing_gradient(point.smoothing, squares) - uncorrected
+        posterior = self._posterior
+        uncorrected = posterior.moments[0] + model.solve_with(posterior).mode ** 2
+        correction = posterior.parts @ (uncorrected - plain(squares[kept])) / 2
         return replace(model, adjustment=(correction, secant, stiffness))
 
     @cached_property
     def _unadjusted(self) -> WorkingModel:
-        nothing = torch.diag(0 * self.point.smoothing)
+        nothing = np.zeros([len(self.point.smoothing)] * 2)
         return self._model(1.0, nothing, nothing)
 
     @cached_property
-    def _derivatives(self) -> tuple[Tensor, Tensor]:
-        return self._unadjusted.derivatives(self._unadjusted.solve_with(self._posterior))
+    def _solution(self) -> Solution:
+        return self._unadjusted.solve_with(self._posterior)
+
+    @cached_property
+    def _derivatives(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._unadjusted.derivatives(self._solution)
 
     @cached_property
     def steepness(self) -> float:
         """The largest gradient of V in a log smoothing parameter, over its tolerance."""
         at_ceiling = self.point.smoothing >= self.point.penalties.max_smoothing
-        return scaled_gradient(self._derivatives[0], self._derivatives[1].diagonal(), at_ceiling)
+        return scaled_gradient(*self._derivatives, plain(at_ceiling))
 
-    def propose(self, trust: float, secant: Tensor, radius: float = MAX_RADIUS) -> Proposal:
+    def propose(self, trust: float, secant: np.ndarray, radius: float = MAX_RADIUS) -> Proposal:
         """Return the maximum of the working model, with ``secant`` added to its curvature.
 
         A ``trust`` below 1 shortens the step in both the smoothing parameters and the outer
         coefficients. No log smoothing parameter moves by more than ``radius``.
         """
         point, (slopes, curvature) = self.point, self._derivatives
-        stiffness = positive_curvature(slopes, curvature + secant) * (1 / trust - 1)
-        model = self._model(trust, secant, stiffness)
+        if trust == 1 and not secant.any():
+            model, start = self._unadjusted, self._solution
+        else:
+            stiffness = positive_curvature(slopes, curvature + secant) * (1 / trust - 1)
+            model = self._model(trust, secant, stiffness)
+            start = model.solve_with(self._posterior)
         # A round is cubic in the number of coefficients, and soon costs more than a data pass.
         rounds = 12 if len(model.centre) < 1000 else 2
-        start = model.solve_with(self._posterior)
         found = model.maximise_evidence(start, rounds, min(radius, MAX_RADIUS * trust**0.5))
         smoothing = found.posterior.smoothing
         step = self._step(smoothing @ point.penalties.diagonals, trust)
@@ -235,19 +248,22 @@ class Ascent:
         theta = self.objective.move(point.mode.at.theta, step)
         return Proposal(found.posterior, theta, found.evidence - start.evidence + outer_gain)
 
-    def secant_update(self, after: "Ascent", posterior: PosteriorFactor, secant: Tensor) -> Tensor:
+    @np.errstate(all="ignore")
+    def secant_update(
+        self, after: "Ascent", posterior: PosteriorFactor, secant: np.ndarray
+    ) -> np.ndarray:
         """Return the curvature correction after a symmetric rank-one (SR1) secant update.
 
         The working model keeps the information constant, whereas in V it changes with the mode, and
         ``secant`` estimates the difference. ``posterior`` is from the step's proposal.
         """
-        step = 2 * ((after.point.smoothing / self.point.smoothing).log() / 2).tanh()
+        step = 2 * np.tanh(np.log(plain(after.point.smoothing / self.point.smoothing)) / 2)
         expected = self._unadjusted.derivatives(self._unadjusted.solve_with(posterior))[0]
         residual = expected - after._derivatives[0] - secant @ step
-        sizes, along = positive_curvature(*after._derivatives).diagonal().sqrt(), residual @ step
-        if not abs(along) > 0.1 * (residual / sizes).norm() * (step * sizes).norm():
+        sizes, along = positive_curvature(*after._derivatives).diagonal() ** 0.5, residual @ step
+        if not abs(along) > 0.1 * np.linalg.norm(residual / sizes) * np.linalg.norm(step * sizes):
             return secant
-        return secant + torch.outer(residual, residual) / along
+        return secant + np.outer(residual, residual) / along
 
 
 def _gain(objective: Objective, ascent: Ascent, trial: Laplace, predicted_gain: float) -> float:
@@ -292,7 +308,7 @@ def select_smoothing(
         return Ascent(objective, point, objective.trace_gradient(point.mode.at, point.covariance))
 
     ascent, trust, radius = ascent_from(point), 1.0, MAX_RADIUS
-    secant, best = torch.diag(0 * point.smoothing), (-math.inf, 0)
+    secant, best = np.zeros([len(point.smoothing)] * 2), (-math.inf, 0)
     for iteration in range(MAX_ROUNDS):
         point = ascent.point
         if ascent.steepness < 1 and ascent.newton.decrement < LOOSE_TOLERANCE:
@@ -326,7 +342,7 @@ def select_smoothing(
                 if predicted_gain < MAX_SECANT_GAIN:
                     secant = ascent.secant_update(after, posterior, secant)
                 else:
-                    secant = 0 * secant
+                    secant = np.zeros_like(secant)
                 ascent = after
                 # The trust that would have been best, were V a parabola along the step.
                 trust = min(trust / max(2 - (2 - trust) * gain / predicted_gain, 0.25), 1.0)
@@ -340,7 +356,10 @@ def select_smoothing(
             if value == best[0]:  # a rough mode can overstate V
                 best = -math.inf, iteration
         elif (trust := trust / 4) < 1e-5 and secant.any():
-            trust, secant = 1.0, 0 * secant  # what it has learnt of the curvature may be wrong
+            trust, secant = (
+                1.0,
+                np.zeros_like(secant),
+            )  # what it has learnt of the curvature may be wrong
         elif trust < 1e-5:
             if ascent.propose(1.0, secant).predicted_gain < HIDDEN_GAIN:
                 return ascent, ""

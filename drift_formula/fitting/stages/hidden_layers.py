@@ -8,6 +8,7 @@ which is called the evidence here.
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -72,8 +73,11 @@ class Working:
         gram.diagonal().add_(ridge)
         score = self.score @ table
         penalties = replace(self.penalties, diagonals=diagonals)
-        model = WorkingModel(0 * score, score, gram, penalties, smoothing)
-        spread, coefficients, evidence = model.maximise_evidence(model.solve(smoothing), rounds)
+        model = WorkingModel(
+            np.zeros(len(score)), score.numpy(), gram, penalties, smoothing.numpy()
+        )
+        spread, mode, evidence = model.maximise_evidence(model.solve(smoothing), rounds)
+        coefficients = torch.from_numpy(mode)
         fit = float(score @ coefficients) / 2
         return Solution(table, coefficients, spread.factor, spread.smoothing, fit, evidence)
 
