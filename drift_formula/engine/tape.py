@@ -68,11 +68,13 @@ class Tape:
     """The autograd leaves of a prediction for ``count`` rows from ``size`` coefficients.
 
     After a backward pass, `by_row` or `in_total` applies the chain rule from the leaves to the
-    coefficients.
+    coefficients. If only totals are wanted, so that it is ``summed``, a value that all rows share
+    has a single leaf.
     """
 
     size: int
     count: int
+    summed: bool = False
     watched: list[Watched] = field(default_factory=list)
     steps: StepFunctionErrors | None = None
     shared: SharedStepErrors | None = None
@@ -89,8 +91,11 @@ class Tape:
         jacobian: Tensor | None = None,
     ) -> Tensor:
         """Record the values, which are ordered by row, and return them as an autograd leaf."""
+        if isinstance(design, Tensor) and self.summed and len(design) == 1:
+            values = values[:, :1]
+        elif isinstance(design, Tensor):
+            design = design.expand(self.count, -1)
         leaf = values.detach().clone().requires_grad_()
-        design = design.expand(self.count, -1) if isinstance(design, Tensor) else design
         self.watched.append(Watched(leaf, span, design, jacobian))
         return leaf
 
@@ -106,8 +111,9 @@ class Tape:
         """Record the values of ``steps`` at these positions, for any number of copies of rows."""
         if not torch.is_grad_enabled():
             return values
-        leaf = values.expand(-1, width).reshape(-1, self.count).clone().requires_grad_()
-        self.lookups.append((places.expand(-1, width).reshape(-1, self.count), leaf))
+        width, columns = (values.shape[1], 1) if self.summed else (width, self.count)
+        leaf = values.expand(-1, width).reshape(-1, columns).clone().requires_grad_()
+        self.lookups.append((places.expand(-1, width).reshape(-1, columns), leaf))
         return leaf.view(-1, width)
 
     def _by_predictor(self) -> dict[str, Tensor]:
@@ -116,15 +122,13 @@ class Tape:
 
     def _pop_gradients(self) -> tuple[list[tuple[Watched, Tensor]], list[Tensor]]:
         """Return the gradients of the last backward pass, and clear them for the next."""
-        found = [
-            (w, g.view(self.count, -1)) for w in self.watched if (g := w.leaf.grad) is not None
-        ]
+        found = [(w, g) for w in self.watched if (g := w.leaf.grad) is not None]
         used = [(places, leaf.grad) for places, leaf in self.lookups if leaf.grad is not None]
         for leaf in (*(w.leaf for w in self.watched), *(leaf for _, leaf in self.lookups)):
             leaf.grad = None
         for leaf in self.others:
             leaf.grad = None
-        nothing = torch.zeros(1, self.count, dtype=torch.int64)
+        nothing = torch.zeros(1, 1 if self.summed else self.count, dtype=torch.int64)
         return found, [
             torch.cat(each) for each in zip((nothing, nothing.double()), *used, strict=True)
         ]
@@ -135,7 +139,8 @@ class Tape:
         noise = sum((each.square().sum(1) for each in self._by_error()), noise)
         found, lookups = self._pop_gradients()
         total = lookups[1].new_zeros(self.count, self.size)
-        for (_, span, given, jacobian), gradient in found:
+        for (_, span, given, jacobian), by_leaf in found:
+            gradient = by_leaf.view(self.count, -1)
             design = given if isinstance(given, Tensor) else given.dense()
             if jacobian is None and gradient.shape[1] == 1:
                 total[:, span].addcmul_(design, gradient)
@@ -159,9 +164,9 @@ class Tape:
         total = lookups[1].new_zeros(self.size)
         for (_, span, design, jacobian), gradient in found:
             if isinstance(design, Tensor):
-                products = (design.T @ gradient).flatten()
+                products = (design.T @ gradient.view(len(design), -1)).flatten()
             else:
-                products = design.transposed_times(gradient[:, 0])
+                products = design.transposed_times(gradient.flatten())
             total[span] += products if jacobian is None else products @ jacobian
         if self.steps is None:
             return total, total[:0], torch.cat([total[:0], *noise])

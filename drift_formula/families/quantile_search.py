@@ -51,9 +51,14 @@ def searched_quantile(
     """Return the quantile at each latent value z, searching from a rough mean and variance."""
     with torch.no_grad():
         mean, variance = start or distribution.rough_moments()
-        given = distribution, z, mean, variance.clamp(max=1e300)
-        discrete = distribution.support.discrete
-        found = _count_quantile(*given) if discrete else _continuous_quantile(*given, rough)
+        sd = variance.clamp(max=1e300).sqrt()
+        # A mixture over draws is close to the distribution at their mean, which costs far less.
+        mixed = len(distribution.location) > 1
+        guess = distribution.at_mean_draw().near_latent(z) if mixed else None
+        if distribution.support.discrete:
+            found = _count_quantile(distribution, z, mean, sd, guess)
+        else:
+            found = _continuous_quantile(distribution, z, mean, sd, guess, rough)
     if len(z) == 1:
         return found
     # Each search stops at a tolerance, which could leave the quantiles of a spike out of order.
@@ -62,36 +67,44 @@ def searched_quantile(
 
 
 def _count_quantile(
-    distribution: PredictiveDistribution, z: Tensor, mean: Tensor, variance: Tensor
+    distribution: PredictiveDistribution, z: Tensor, mean: Tensor, sd: Tensor, guess: Tensor | None
 ) -> Tensor:
-    """Bisect below an upper bound that is guessed from the moments and then doubled."""
-    goal = _goal(distribution, z)
+    """Take doubling steps away from a guess until they pass the quantile, and then bisect."""
+    goal, given = _goal(distribution, z), z.nan_to_num(0.0, 0.0, 0.0)
     goal = goal - 1e-10 * goal.abs()  # so that the quantile of P(Y <= k) is k, despite rounding
-
-    def too_low(k: Tensor) -> Tensor:
-        return (_nearer_tail(distribution, k, z > 0) < goal) & z.isfinite()
-
-    high = (mean + variance.sqrt() * z.nan_to_num(0.0, 0.0, 0.0).clamp(min=0)).ceil()
-    low = torch.full_like(high, -1.0)
-    while (more := too_low(high)).any():
-        low, high = high.where(more, low), (2 * high + 1).where(more, high)
-    while ((low < (middle := (low / 2 + high / 2).floor())) & (middle < high)).any():
-        more = too_low(middle) | (middle <= low)
-        low, high = middle.where(more, low), high.where(more | middle.isinf(), middle)
+    k = (mean + sd * given).clamp(min=0).floor()
+    k = k if guess is None else guess.where(guess.isfinite(), k)
+    step = (sd / 4 * (guess is None) + 1e-9 * k).floor() + 1
+    low, high = torch.full_like(k, -1.0), k.where(k.isnan(), math.inf)
+    goal, upper = goal.where(z.isfinite(), -math.inf).expand_as(k), (z > 0).expand_as(k)
+    while (left := (low < k) & (k < high)).any():
+        rows, more = left.any(0).nonzero()[:, 0], torch.zeros_like(left)
+        tails = _nearer_tail(distribution.take(rows), k[:, rows], upper[:, rows])
+        more[:, rows] = tails < goal[:, rows]
+        low, high = k.where(left & more, low), k.where(left & ~more, high)
+        ahead, step = k + step.where(more, -step), 2 * step
+        k = ahead.where((low < ahead) & (ahead < high), (low / 2 + high / 2).floor())
     return torch.where(z == math.inf, distribution.largest, high)
 
 
 def _continuous_quantile(
-    distribution: PredictiveDistribution, z: Tensor, mean: Tensor, variance: Tensor, rough: bool
+    distribution: PredictiveDistribution,
+    z: Tensor,
+    mean: Tensor,
+    sd: Tensor,
+    guess: Tensor | None,
+    rough: bool,
 ) -> Tensor:
     """Use Newton's method on the support's unbounded scale, safeguarded by a bracket."""
     support, given = distribution.support, z
     if support == Support():
-        support = _Stretched(mean, variance.sqrt())
+        support = _Stretched(mean, sd)
     z = z.nan_to_num(0.0, 0.0, 0.0)
     goal, upper = _goal(distribution, z), z > 0
-    spread = variance.sqrt() * support.log_jacobian(mean).exp()
+    spread = sd * support.log_jacobian(mean).exp()
     t = support.forward(mean) + spread.clamp(max=1) * z
+    if guess is not None:
+        t = (near := support.forward(guess)).where(near.isfinite(), t)
     if support.has_mass(least := t.new_tensor([[support.limits[0]]])):
         t = t.masked_fill(_nearer_tail(distribution, least, upper) >= goal, -math.inf)
     low, high = torch.full_like(t, -math.inf), torch.full_like(t, math.inf)
@@ -108,7 +121,7 @@ def _continuous_quantile(
             t, low, high, reach, done, goal, upper = state
             distribution, places = distribution.take(kept), places[kept]
             if isinstance(support, _Stretched):
-                support = _Stretched(mean[places], variance[places].sqrt())
+                support = _Stretched(mean[places], sd[places])
         y = support.backward(t)
         tail = _nearer_tail(distribution, y, upper)
         error = tail - goal

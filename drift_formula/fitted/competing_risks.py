@@ -81,9 +81,11 @@ class CompetingRisksModel(FittedModel):
         return CompetingRisks.of(each[0], each)
 
     def recorded_distribution(
-        self, rows: Dataset, copies: int = 1
+        self, rows: Dataset, copies: int = 1, summed: bool = False
     ) -> tuple[PredictiveDistribution, list[Tape]]:
-        pairs = (predictive.recorded_distribution(m, rows, copies) for m in self.causes.values())
+        pairs = (
+            predictive.recorded_distribution(m, rows, copies, summed) for m in self.causes.values()
+        )
         each, tapes = zip(*pairs, strict=True)
         return CompetingRisks.of(each[0], each), list(tapes)
 

@@ -306,10 +306,10 @@ class FittedModel(BaseFittedModel):
         return predictive.distribution(self, rows, uncertainty, quiet)
 
     def recorded_distribution(
-        self, rows: Dataset, copies: int = 1
+        self, rows: Dataset, copies: int = 1, summed: bool = False
     ) -> tuple[PredictiveDistribution, list[Tape]]:
         """Return the distributions of copies of the rows, with tapes for the delta method."""
-        found, tape = predictive.recorded_distribution(self, rows, copies)
+        found, tape = predictive.recorded_distribution(self, rows, copies, summed)
         return found, [tape]
 
     # Copies that hold more or less.

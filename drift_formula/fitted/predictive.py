@@ -123,12 +123,12 @@ def student_prediction(
 
 
 def recorded_distribution(
-    fit: "FittedModel", rows: Dataset, copies: int = 1
+    fit: "FittedModel", rows: Dataset, copies: int, summed: bool
 ) -> tuple[PredictiveDistribution, Tape]:
     """Return the distributions of copies of the rows, and a tape that records their gradients."""
     index, theta, span = torch.arange(len(rows)).repeat(copies), fit.theta, fit.layout.span
     tape, pairs, everything = (
-        Tape(len(theta), len(index)),
+        Tape(len(theta), len(index), summed),
         rows.take(index.numpy()),
         slice(None),
     )

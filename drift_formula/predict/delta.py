@@ -141,7 +141,7 @@ def total_gradient(
     """
     values, gradients = [], []
     with torch.enable_grad():
-        distribution, tapes = fit.recorded_distribution(rows)
+        distribution, tapes = fit.recorded_distribution(rows, summed=True)
         for total in function(distribution):
             _backward(total)
             slopes, shared, noise = zip(*(tape.in_total() for tape in tapes), strict=True)
