@@ -17,7 +17,9 @@ Piece = Callable[[Tensor], Tensor]
 # Each row's increasing knots, and the rule for the pieces between them.
 Rule = tuple[Tensor, Piece]
 
-_SHORT = 1 / 8  # the share of a row's knots over which their spacing changes little
+# The knots are about evenly spaced in log y over an interval that has at most this share of a row's,
+# and whose ends have at most this ratio.
+_SHORT, _RATIO = 1 / 8, 3.0
 
 
 def search_columns(knots: Tensor, y: Tensor, right: bool = False) -> Tensor:
@@ -55,7 +57,7 @@ def edges_between(knots: Tensor, points: Tensor, smooth: bool) -> Iterator[Tenso
     padded = pad(pad(knots, (0, 0, 1, 0), value=-math.inf), (0, 0, 0, 1), value=math.inf)
     for j, (start, end) in enumerate(pairwise(points[:, 0].tolist())):
         count = int((places[j + 1] - places[j]).max()) + 2
-        if smooth and 0 < start < end < math.inf and count < _SHORT * len(knots):
+        if smooth and 0 < end < _RATIO * start and count < _SHORT * len(knots):
             kinks = common[(start < common) & (common < end)]
             yield real(np.union1d(np.geomspace(start, end, count), kinks))[:, None]
         else:  # the knots on either side of the interval become its ends
