@@ -99,7 +99,7 @@ def whole(values: ArrayLike) -> Tensor:
 
 def plain(values: Tensor) -> np.ndarray:
     """Return the tensor as an array, which shares its memory if it is on the CPU."""
-    return values.numpy(force=True)
+    return values.detach().cpu().numpy()
 
 
 def _tensor(array: np.ndarray) -> Tensor:

@@ -111,7 +111,7 @@ class QuantileScale:
         """
         step = 1 / (count - 1 - 2 * beyond)
         positions = (torch.arange(count, dtype=self.knots.dtype) - beyond) * step
-        low, centres, high = self.at(positions + real([[-step / 2], [0], [step / 2]]))
+        low, centres, high = self.at(positions + step * real([[-0.5], [0.0], [0.5]]))
         return centres.clone(), (high - low).clamp(min=1e-12)
 
 
