@@ -137,7 +137,7 @@ def to_factor(values: pd.Series | np.ndarray) -> Factor:
         return Factor(codes, tuple(map(str, numbers.tolist())))
     else:
         try:
-            codes, uniques = series.array.factorize()
+            codes, uniques = pd.factorize(series)
         except (TypeError, NotImplementedError):
             raise DataError(
                 f"Column {series.name!r} holds lists or other containers, which cannot be levels. "

@@ -11,11 +11,11 @@ from drift_formula import limits
 from drift_formula.engine.design.layout import Layout, Unnamed
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real, whole
-from drift_formula.engine.mixed.frailties import GivenRiskSets, spans_of
+from drift_formula.engine.mixed.frailties import Frailties
 from drift_formula.engine.mixed.given_effects import GivenColumns
 from drift_formula.engine.mixed.groupings import Groupings
 from drift_formula.engine.mixed.linear import linear_mixed
-from drift_formula.engine.mixed.marginal import MarginalLikelihood
+from drift_formula.engine.mixed.marginal import Given, MarginalLikelihood
 from drift_formula.engine.mixed.quadrature import ORDERS, Quadrature
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.row_sum import RowSum
@@ -46,14 +46,24 @@ def marginal_of(
         return (Quadrature if alone and not by_laplace else MarginalLikelihood).of_rows(
             rows, groupings
         )
-    if isinstance(rows, PartialLikelihood) and (spans := spans_of(rows, groupings)) is not None:
-        given = partial(GivenRiskSets.at, rows.rows, groupings, objective=rows, spans=spans)
-        return MarginalLikelihood(independent, groupings, given)
+    dense = partial(_as_columns, independent, objective_of, groupings, labels)
+    if isinstance(rows, PartialLikelihood):
+        return Frailties.of(rows, groupings, dense)
+    return MarginalLikelihood(independent, groupings, dense())
+
+
+def _as_columns(
+    independent: RowSum,
+    objective_of: Callable[[RowSum], Objective],
+    groupings: Groupings,
+    labels: list[str],
+) -> Given:
+    """Return the conditional likelihood in which each random effect is a column of the design."""
     if groupings.total > limits.MAX_COEFFICIENTS:
         raise DataError(
-            f"{listing(labels)} has {groupings.total:,} effects. Where rows are compared within "
-            f"many strata or cut into periods, the limit is {limits.MAX_COEFFICIENTS:,}. Use cox "
-            'or logit, or cov_type="cluster".'
+            f"{listing(labels)} has {groupings.total:,} effects. Where follow-up is cut into "
+            "periods, or each group is compared with only a few others, the limit is "
+            f'{limits.MAX_COEFFICIENTS:,}. Use cox or logit, or cov_type="cluster".'
         )
     blocks, order = [], []
     for grouping, span in groupings:
@@ -75,11 +85,7 @@ def marginal_of(
         replace(independent, designs=designs, layout=Layout(terms, layout.family_params))
     )
     places = np.concatenate(order)
-    return MarginalLikelihood(
-        independent,
-        groupings,
-        lambda theta: partial(GivenColumns, joint, independent, places, theta),
-    )
+    return lambda theta: partial(GivenColumns, joint, independent, places, theta)
 
 
 def _check_size(groupings: Groupings, parameters: int, labels: list[str]) -> None:

@@ -10,6 +10,7 @@ import pytest
 
 from drift_formula import DataError, DataWarning
 from drift_formula.data import prepare
+from drift_formula.data.columns import to_factor
 
 EPOCH = pd.Timestamp("1970-01-01")
 
@@ -259,3 +260,7 @@ def test_new_rows_of_another_kind_are_refused(design, frame, fitted, new, cause)
 @pytest.mark.parametrize("new", [[True, False], [1, 0], ["TRUE", "false"]])
 def test_a_bool_column_takes_any_spelling_in_new_rows(design, frame, new):
     assert design("y ~ x", frame.assign(x=frame.x > 50), {"x": new})["x"].tolist() == [1, 0]
+
+
+def test_a_float16_column_can_be_a_factor():
+    assert to_factor(pd.Series([2, 1, 2], dtype="float16")).levels == ("1", "2")

@@ -12,6 +12,7 @@ from scipy import integrate, sparse, stats
 from drift_formula.data import prepare
 from drift_formula.engine.mixed.groupings import Grouping, Groupings
 from drift_formula.engine.mixed.marginal import MarginalLikelihood
+from drift_formula.engine.mixed.quadrature import Quadrature
 from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
 from drift_formula.fitting.build_design import build_design
 
@@ -80,7 +81,7 @@ def test_the_gradient_is_that_of_the_value_and_a_quadratures_hessian_that_of_its
     objective, theta = started(formula)
     at, steps = objective.expand(theta), 1e-4 * torch.eye(len(theta), dtype=torch.float64)
     slopes = [(objective.value(theta + h) - objective.value(theta - h)) / 2e-4 for h in steps]
-    exact = type(objective) is MarginalLikelihood
+    exact = not isinstance(objective, Quadrature)
     assert_allclose(at.gradient, slopes, atol=2e-4 if exact else 0.01)
     if not exact:
         bends = [

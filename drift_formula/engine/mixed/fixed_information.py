@@ -15,13 +15,15 @@ from torch import Tensor
 
 from drift_formula.engine.device import plain, real
 from drift_formula.engine.mixed.given_effects import GivenEffects
-from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
+from drift_formula.engine.mixed.sparse_cholesky import LessLowRank, SparseCholesky
 
 if TYPE_CHECKING:
     from drift_formula.engine.mixed.marginal import MarginalLikelihood
 
 # After a move of 1e-4 standard errors, each round of iterative refinement gains four digits.
 _REFINEMENTS = 3
+# A factorisation with pooled risk sets gains two a round, and finite differences need ten.
+_POOLED_REFINEMENTS = 6
 
 
 def explained(
@@ -64,7 +66,8 @@ class FixedInformation:
         modes = objective.final_modes(theta)
         sensitivity = modes.factor.solve(modes.root.T @ (cross := modes.given.cross()))
         known = modes.given, modes.root, modes.curvature, cross, modes.factor, sensitivity
-        return cls(objective, modes.theta, *known)
+        found = cls(objective, modes.theta, *known)
+        return found._refined(_POOLED_REFINEMENTS * isinstance(modes.curvature, LessLowRank))
 
     def moved(self, position: int, step: float) -> "FixedInformation":
         """Return the information after a small step in one coefficient, without factorising."""
@@ -77,7 +80,11 @@ class FixedInformation:
             found = replace(
                 self, theta=theta, given=given, curvature=given.curvature(), cross=given.cross()
             )
-        for _ in range(_REFINEMENTS):
+        return found._refined(_REFINEMENTS)
+
+    def _refined(self, rounds: int) -> "FixedInformation":
+        found = self
+        for _ in range(rounds):
             change = self.factor.solve(found.root.T @ found.residual - found.sensitivity)
             found = replace(found, sensitivity=found.sensitivity + change)
         return found

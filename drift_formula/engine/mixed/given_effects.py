@@ -47,8 +47,13 @@ class GivenEffects:
         """Return the observed information between b and theta."""
         raise NotImplementedError
 
-    def trace_gradient(self, covariance: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
-        """Return the gradients of tr(covariance @ A) / 2 in theta and in b."""
+    def trace_gradient(
+        self, covariance: sparse.csr_array, loaded: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the gradients of tr(covariance @ A) / 2 in theta and in b.
+
+        If A is a `LessLowRank`, ``loaded`` is the whole covariance times its loadings.
+        """
         raise NotImplementedError
 
     def projected_trace_gradient(self, sensitivity: np.ndarray, covariance: Tensor) -> Tensor:
@@ -153,7 +158,9 @@ class GivenRows(GivenEffects):
             total = sum(np.ravel(covariance[i, j]) * x * z for (i, x), (j, z) in pairs)
             yield a, b, real(total).to(self.theta.device)
 
-    def trace_gradient(self, covariance: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+    def trace_gradient(
+        self, covariance: sparse.csr_array, loaded: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Take third derivatives by central differences of the information.
 
         They are symmetric, so a step in one linear predictor gives them for all.
@@ -243,7 +250,9 @@ class GivenColumns(GivenEffects):
     def cross(self) -> np.ndarray:
         return self._observed[self._places, len(self.order) :]
 
-    def trace_gradient(self, covariance: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+    def trace_gradient(
+        self, covariance: sparse.csr_array, loaded: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         ordered = real(covariance.toarray()[self.order][:, self.order]).to(self.theta.device)
         padded = torch.nn.functional.pad(ordered, (0, len(self.theta), 0, len(self.theta)))
         found = plain(self.joint.trace_gradient(self._at, padded))

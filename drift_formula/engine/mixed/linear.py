@@ -95,7 +95,9 @@ class GivenSums(GivenRows):
         found[:, -1] = 2 * self.score
         return found
 
-    def trace_gradient(self, covariance: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+    def trace_gradient(
+        self, covariance: sparse.csr_array, loaded: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         by_theta = np.zeros(len(self.theta))
         by_theta[-1] = -self.curvature().multiply(covariance).sum()
         return by_theta, 0 * self.effects

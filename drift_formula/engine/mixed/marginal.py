@@ -197,7 +197,9 @@ class MarginalLikelihood(Objective):
         a_lambda = sparse.csr_array(main_part(modes.curvature) @ root)
         loadings = getattr(modes.curvature, "loadings", cross[:, :0])
         solved = modes.factor.solve(root.T @ loadings) if loadings.size else loadings
-        by_theta, by_effect = given.trace_gradient(sparse.csr_array(root @ covariance @ root.T))
+        by_theta, by_effect = given.trace_gradient(
+            sparse.csr_array(root @ covariance @ root.T), root @ solved
+        )
         # The determinant also depends on theta through the modes. So do the other terms, through
         # the modes' last untaken step, and including it removes the rounding error of large groups.
         adjoint = modes.factor.solve(root.T @ (by_effect - given.score) + u)
