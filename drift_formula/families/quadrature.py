@@ -17,8 +17,8 @@ Piece = Callable[[Tensor], Tensor]
 # Each row's increasing knots, and the rule for the pieces between them.
 Rule = tuple[Tensor, Piece]
 
-# The knots are about evenly spaced in log y over an interval that has at most this share of a row's,
-# and whose ends have at most this ratio.
+# The knots are about evenly spaced in log y over an interval that has at most this share of a
+# row's, and whose ends have at most this ratio.
 _SHORT, _RATIO = 1 / 8, 3.0
 
 
