@@ -147,6 +147,7 @@ def model_of(sample: Sample) -> Any:
     return {"drift": DriftModel, "loair": LoairModel}[sample.encoder.model.method](sample)
 
 
+@torch_defaults
 def drift(
     formula: str,
     data: Any,

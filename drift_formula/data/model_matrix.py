@@ -242,7 +242,8 @@ def encode_block(term: LinearTerm, data: ModelFrame, factors: Factors) -> Linear
 def _single_block(
     term: LinearTerm, expression: str, mode: str, data: ModelFrame, factors: Factors
 ) -> LinearBlock:
-    names = tuple(_column_names(expression, mode, data, factors))
+    alone = term.products == (((expression, mode),),)
+    names = term.names if alone else tuple(_column_names(expression, mode, data, factors))
     if mode == "number":
         values = number_columns(expression, data)
         if (missing_rows := data.missing_rows(expression)).any():

@@ -88,6 +88,10 @@ class ExtremeValue(LocationScale):
     def excludes(self, y: Tensor, eta: Predictors) -> Tensor:
         return eta["shape"] * self.z(y, eta) < _EDGE - 1
 
+    def ends_at(self, y: Tensor, eta: Callable[[], Predictors]) -> bool:
+        found = eta()
+        return bool((found["shape"] * self.z(y, found) < 100 * _EDGE - 1).any())
+
     def standard_tails(self, z: Tensor, eta: Predictors) -> tuple[np.ndarray, np.ndarray]:
         shape = eta["shape"]
         variate = _gumbel_variate(z, shape).where(shape * z >= _EDGE - 1, z * math.inf)

@@ -105,6 +105,10 @@ class ParametricDistribution:
         """Finite stand-ins for the `moments`, from which quadrature and root finding start."""
         return self.moments(eta)
 
+    def ends_at(self, y: Tensor, eta: Callable[[], Predictors]) -> bool:
+        """Return whether an estimated end of the support passes through one of these values."""
+        return False
+
     def excludes(self, y: Tensor, eta: Predictors) -> Tensor | bool:
         """Where y is in the support, but beyond a bound that depends on the parameters."""
         return False

@@ -3,24 +3,36 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import cache, wraps
+from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 REAL = torch.float64
+_BLAS_FOLDERS = ("numpy.libs", "scipy.libs", ".dylibs")  # in wheels for Linux, Windows and macOS
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _StandardDtype:
-    """Sets torch's default dtype to float32.
+@cache
+def _numpy_blas() -> ThreadpoolController:
+    """Return the control of the BLAS that numpy and scipy bring, which torch does not share."""
+    found = ThreadpoolController().select(user_api="blas")
+    paths = (library["filepath"] for library in found.info())
+    return found.select(filepath=[p for p in paths if Path(p).parent.name in _BLAS_FOLDERS])
 
-    All threads share that setting, so the last call to finish restores the caller's.
+
+class _SharedSettings:
+    """Sets torch's default dtype to float32, and gives numpy's BLAS one thread.
+
+    The large products are torch's, and idle threads of numpy's BLAS spin on the cores that torch
+    needs. All threads share both settings, so the last call to finish restores the caller's.
     """
 
     def __init__(self) -> None:
@@ -28,6 +40,8 @@ class _StandardDtype:
 
     def __enter__(self) -> None:
         with self._lock:
+            if not self._calls:
+                self._blas = _numpy_blas().limit(limits=1)
             self._calls += 1
             if (found := torch.get_default_dtype()) != torch.float32:
                 self._callers_dtype = found
@@ -36,18 +50,20 @@ class _StandardDtype:
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._calls -= 1
+            if not self._calls:
+                self._blas.restore_original_limits()
             if not self._calls and self._callers_dtype != torch.float32:
                 torch.set_default_dtype(self._callers_dtype)
                 self._callers_dtype = torch.float32
 
 
-_STANDARD_DTYPE = _StandardDtype()
+_SHARED_SETTINGS = _SharedSettings()
 
 
 @contextmanager
 def _standard_settings() -> Iterator[None]:
     """Apply torch's default settings, entering only the contexts that change something."""
-    with _STANDARD_DTYPE, ExitStack() as stack:
+    with _SHARED_SETTINGS, ExitStack() as stack:
         if not torch.empty(0).is_cpu:
             stack.enter_context(torch.device("cpu"))
         if torch.is_inference_mode_enabled():

@@ -73,6 +73,10 @@ class Likelihood:
         """Return whether the predictor ``first`` is a normal response, observed in every row."""
         return False
 
+    def is_degenerate(self, eta: Callable[[], Predictors]) -> bool:
+        """Return whether a density is unbounded at these predictors, which are then no maximum."""
+        return False
+
     def log_unit(self, predictor: str) -> str | None:
         """Return the name of the linear predictor that is the log of this one's unit, if any."""
         shifts = predictor == "location" or predictor.startswith(VARYING)

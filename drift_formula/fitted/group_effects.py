@@ -12,6 +12,7 @@ from drift_formula.data import Dataset
 from drift_formula.engine.design.layout import IndexedTerm, Layout
 from drift_formula.engine.device import plain, real
 from drift_formula.engine.mixed.groupings import Grouping, Groupings
+from drift_formula.engine.mixed.linear import GivenSums
 from drift_formula.engine.mixed.marginal import MarginalLikelihood
 from drift_formula.engine.mixed.quadrature import Quadrature, quadrature_correction
 from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky, main_part
@@ -75,7 +76,7 @@ class GroupEffects:
         The marginal log-likelihood less the log-likelihood at the modes. If the estimate is
         ``restricted``, the first is taken at its own maximum.
     nodes : int
-        The number of quadrature nodes for each effect of a group.
+        The number of quadrature nodes for each effect of a group, or 0 for a closed form.
     laplace_error : float
         Roughly what a finer rule would add to Laplace's approximation.
     gradient_correction : ndarray
@@ -124,7 +125,9 @@ class GroupEffects:
             columns = np.reshape(shifts, (-1, groupings.total)).T
             factor = factor.updated(found.root.T @ columns, 1) or factor
         value = objective.value(theta)
-        if isinstance(objective, Quadrature) and objective.order > 1:
+        if isinstance(found.given, GivenSums):
+            nodes, laplace_error, gradient_correction = 0, 0.0, 0 * theta
+        elif isinstance(objective, Quadrature) and objective.order > 1:
             nodes, laplace_error, gradient_correction = (
                 objective.order,
                 0.0,

@@ -277,10 +277,8 @@ def component_notes(fit: FittedModel) -> Iterator[str]:
                 "A new fit with the default options allows for that."
             )
     if fit.groups is not None:
-        rule, parts = "Laplace's approximation", {p.part for p in fit.layout if p.term.integrated}
-        if fit.family.is_least_squares(fit.encoder) and parts == {"location"}:
-            rule = "exact integration"
-        elif fit.groups.nodes > 1 and fit.groups.gradient_correction.any():
+        rule = "Laplace's approximation" if fit.groups.nodes else "exact integration"
+        if fit.groups.nodes > 1 and fit.groups.gradient_correction.any():
             rule = f"adaptive quadrature with the most nodes, {fit.groups.nodes} an effect"
         elif fit.groups.nodes > 1:
             rule = f"adaptive quadrature, for which {fit.groups.nodes} nodes an effect were enough"

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
+import threadpoolctl
 import torch
 from numpy.testing import assert_allclose
 
@@ -206,3 +207,13 @@ def test_every_public_method_and_property_runs_under_torchs_defaults(owner):
 
 def test_every_public_function_that_computes_runs_under_torchs_defaults():
     assert all(map(has_torch_defaults, (cross_validate, load, pool, table)))
+
+
+def test_a_fit_restores_the_threads_of_numpys_blas():
+    def threads():
+        return [each["num_threads"] for each in threadpoolctl.threadpool_info()]
+
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before = threads()
+        drift("y | x ~ normal", {"x": [0, 1, 2, 3], "y": [0.0, 2.0, 1.0, 4.0]}).fit()
+        assert threads() == before

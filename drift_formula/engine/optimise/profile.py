@@ -224,6 +224,7 @@ class _Side:
     def reach(self, goal: float, tolerance: float) -> bool:
         """Add points by Newton's method until one has this root. Return False if that failed."""
         barrier = math.inf  # the nearest distance at which no maximum was found
+        retried = False
         for _ in range(_MOST_POINTS):
             nearest = min(self.points, key=lambda point: abs(point.root - goal))
             if nearest.distance and abs(nearest.root - goal) < tolerance:
@@ -235,6 +236,8 @@ class _Side:
             if not low < guess < furthest:
                 guess = furthest if furthest < high else (low + high) / 2
             barrier = barrier if self.add(guess) else guess
+            if guess < barrier < 1.25 * guess and not retried:  # it may have lacked a near start
+                barrier, retried = math.inf, True
             if low > 30 * self.unit and not self.rising():
                 return True  # the profile is flat, so the interval has no end
         return max(point.root for point in self.points) > goal

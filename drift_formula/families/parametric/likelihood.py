@@ -1,5 +1,6 @@
 """The likelihood of a parametric distribution, with derivatives by automatic differentiation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -51,6 +52,9 @@ class ParametricLikelihood(AutogradLikelihood):
 
     def log(self, eta: Predictors) -> Tensor:
         return self.formulas.log_density(self.y, eta | {"trials": self.trials}) + self.constant
+
+    def is_degenerate(self, eta: Callable[[], Predictors]) -> bool:
+        return self.formulas.ends_at(self.y, eta)
 
     def log_unit(self, predictor: str) -> str | None:
         in_sigmas = predictor == "location" and isinstance(self.formulas, LocationScale)

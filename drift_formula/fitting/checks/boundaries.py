@@ -11,10 +11,15 @@ from drift_formula.terms.linear import Intercept
 
 
 def fix_degenerate(design: ModelDesign, estimate: Estimate, refit: Refit) -> Estimate:
-    """Return a failed fit again, with any parameter fixed along which it has no maximum."""
-    if not estimate.failure:
+    """Return a failed fit again, with any parameter fixed along which it has no maximum.
+
+    Where a density is unbounded, only rounding error decides whether the optimiser fails.
+    """
+    theta = estimate.theta.to(design.device)
+    degenerate = design.row_sum.likelihood.is_degenerate
+    if not (estimate.failure or degenerate(lambda: design.given_modes(theta).eta(theta))):
         return estimate
-    values = design.family.replacements(design.row_sum.eta(estimate.theta.to(design.device)))
+    values = design.family.replacements(design.row_sum.eta(theta))
     if not values:
         return estimate
     start = design.start()
