@@ -10,6 +10,7 @@ import statsmodels.formula.api as smf
 from scipy import integrate
 from statsmodels.genmod.families import Gamma, links
 
+from drift_formula import drift
 from drift_formula.data import prepare
 from drift_formula.evaluation.baselines.catalogue import choose
 from drift_formula.evaluation.baselines.survival import split
@@ -207,3 +208,17 @@ def test_an_unsuitable_baseline_is_refused_naming_those_that_suit(name, formula,
 def test_a_misspelt_baseline_gets_a_suggestion():
     with pytest.raises(ValueError, match="Did you mean 'gam'"):
         fit("gamm", "y | x ~ normal")
+
+
+@pytest.mark.parametrize("formula", ["y > 0 | s(x) + (1 | g) ~ logit", "y | x + (1 | g) ~ normal"])
+def test_many_groups_integrated_out_score_as_their_ridge_coefficients_do(formula, monkeypatch):
+    rng = np.random.default_rng(0)
+    x, g = rng.normal(size=4000), rng.integers(450, size=4000)
+    y = np.sin(x) + rng.normal(size=450)[g] + rng.normal(size=4000)
+    frame = pd.DataFrame({"x": x, "g": g, "y": y})
+    results = drift(formula, frame[:3000]).fit()
+    integrated = results.compare(test=frame[3000:]).table
+    monkeypatch.setattr("drift_formula.evaluation.baselines.regression._MANY_GROUPS", 1000)
+    dense = results.compare(test=frame[3000:]).table
+    assert not integrated.equals(dense)
+    np.testing.assert_allclose(integrated["log_score"], dense["log_score"], atol=0.003)

@@ -202,15 +202,16 @@ class Counterparts:
         """Translate random effects into random intercepts, or else into fixed effects."""
         rows, (group,) = self.sample.rows, term.arguments
         levels = len(rows.factor(group).levels)
-        if term.intercept:
+        if term.intercept and not self.penalised:
             check_coefficients(levels, f"{term.label} in the baseline")
-            if not self.penalised and rows.weights.sum() < ROWS_PER_FIXED_LEVEL * levels:
+            if rows.weights.sum() < ROWS_PER_FIXED_LEVEL * levels:
                 self.omits.append(f"{term.label} (too few rows per level for fixed effects)")
                 return
         if term.slopes:
             self.omits.append(f"the slopes of {term.label}")
         if term.intercept and self.penalised:
-            self.kept.append(replace(term, slopes=()))
+            label = f"intercepts of {term.label}" if term.slopes else term.label
+            self.kept.append(replace(term, slopes=(), label=label))
         elif term.intercept:
             self._add_variable(term.label, group)
             self.omits.append(f"{term.label} (made fixed effects)")

@@ -11,15 +11,19 @@ from torch import Tensor
 
 from drift_formula.data import Sample
 from drift_formula.data.dataset import Dataset, Response
+from drift_formula.engine.device import real
+from drift_formula.engine.mixed.marginal import MarginalLikelihood
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimise.optimiser import Estimate, Start, maximise, warm_start
 from drift_formula.evaluation.baselines.counterparts import Counterparts, with_linear_variables
 from drift_formula.evaluation.scoring.rules import Categorical
 from drift_formula.exceptions import ConvergenceWarning, warn
 from drift_formula.families.rescaled import rescaled
+from drift_formula.fitted.group_effects import groupings_of
 from drift_formula.fitting.build_design import build_design, by_class
 from drift_formula.fitting.dispersion import with_pearson_dispersion
 from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.fitting.stages.newton import with_guessed_variances
 from drift_formula.formula.models import ModelSpec
 from drift_formula.limits import check_coefficients
 from drift_formula.predict.distribution import Distribution
@@ -27,6 +31,8 @@ from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.term import Block
 
 ROUGH_GAIN = 0.5  # in log-likelihood, below which cheap unchecked steps give way to exact ones
+# With more groups, their dense ridge coefficients would take longer than integrating them out.
+_MANY_GROUPS = 400
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class Effects:
         return cls(design.predictor("location"), estimate.theta[span], covariance)
 
     def has_term(self, label: str) -> bool:
-        return any(term.label == label for term in self.predictor.terms)
+        return any(term.label == label and not term.integrated for term in self.predictor.terms)
 
     def of_term(self, label: str, rows: Dataset, contrast: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return a term's effect and standard error, with ``contrast`` against the first row."""
@@ -85,8 +91,14 @@ class FittedBaseline:
     predict_uncertain: Callable[[Dataset], Any] | None = None
 
 
-def classical_design(terms: Counterparts, model: ModelSpec, response: Response) -> ModelDesign:
-    """Return the design of a model that has these location terms and is otherwise constant."""
+def classical_design(
+    terms: Counterparts, model: ModelSpec, response: Response, dense: bool = False
+) -> ModelDesign:
+    """Return the design of a model that has these location terms and is otherwise constant.
+
+    As in mgcv, random intercepts are coefficients with a ridge penalty. Unless the design is to be
+    ``dense``, many of them are integrated out, which is the same model.
+    """
     encoder, rows = terms.sample.encoder, terms.sample.rows
     location = replace(terms.part, special=tuple(terms.kept), intercept=True)
     formula = replace(encoder.formula, parts={"location": location}, model=model)
@@ -95,10 +107,9 @@ def classical_design(terms: Counterparts, model: ModelSpec, response: Response) 
         encoder = replace(encoder, weight_type="frequency")
     linear = dict.fromkeys(encoder.parts, ()) | {"location": rows.linear["location"]}
     sample = Sample(terms.sample.frame, encoder, replace(rows, linear=linear, response=response))
-    # As in mgcv, random intercepts are coefficients with a ridge penalty.
-    design = build_design(
-        sample.as_modelled(), torch.Generator(), torch.device("cpu"), integrates=False
-    )
+    groups = (rows.factor(spec.arguments[0]) for spec in terms.kept if spec.traits.random)
+    integrates = not dense and sum(len(factor.levels) for factor in groups) > _MANY_GROUPS
+    design = build_design(sample.as_modelled(), torch.Generator(), torch.device("cpu"), integrates)
     return with_blocks(design, terms.blocks())
 
 
@@ -112,7 +123,10 @@ def with_blocks(design: ModelDesign, blocks: list[Block]) -> ModelDesign:
 
 def optimum(design: ModelDesign, objective: Objective, start: Start) -> Estimate:
     """Return the penalised estimate, with smoothing parameters selected by REML."""
-    start = warm_start(objective, design.penalties, start, lambda: None, gain=ROUGH_GAIN)
+    if not isinstance(objective, MarginalLikelihood):
+        start = warm_start(objective, design.penalties, start, lambda: None, gain=ROUGH_GAIN)
+    elif not start.theta[objective.groupings.positions].any():
+        start = with_guessed_variances(design, start, lambda: None)
     estimate = maximise(objective, design.penalties, start, lambda: None)
     if estimate.failure:
         warn(
@@ -125,10 +139,15 @@ def optimum(design: ModelDesign, objective: Objective, start: Start) -> Estimate
 def linear_predictors(design: ModelDesign, theta: Tensor, rows: Dataset) -> dict[str, Tensor]:
     """Return each parameter's linear predictor for new rows, on the engine's scale."""
     rows, span = with_linear_variables(rows), design.layout.span
-    return {
+    found = {
         part: design.predictor(part).evaluate(rows, theta[span(part), None])[:, 0]
         for part in design.blocks
     }
+    if isinstance(design.objective, MarginalLikelihood):
+        effects = design.objective.final_modes(theta).given.effects
+        for part, groups in groupings_of(design.layout, rows).designs.items():
+            found[part] += real(groups @ effects)
+    return found
 
 
 def fit_regression(terms: Counterparts, model: ModelSpec) -> FittedBaseline:
@@ -172,6 +191,10 @@ def fit_least_squares(terms: Counterparts, model: ModelSpec) -> FittedBaseline:
         variance = inflation * np.exp(2 * log_sigma)
         if uncertain:
             variance += effects.variances(with_linear_variables(rows))
+        if uncertain and isinstance(design.objective, MarginalLikelihood):
+            modes = design.objective.final_modes(estimate.theta)
+            groups = groupings_of(design.layout, rows).designs["location"] @ modes.root
+            variance += design.family.unit("location") ** 2 * modes.factor.forms(groups)
         return stats.norm(mean, np.sqrt(variance))
 
     return FittedBaseline(predict, effects, predict_uncertain=lambda rows: predict(rows, True))

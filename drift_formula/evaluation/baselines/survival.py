@@ -172,7 +172,9 @@ def fit_pam(terms: Counterparts, poisson: ModelSpec) -> FittedBaseline:
     seen, stratum = np.unique(combinations(strata, rows), return_inverse=True)
     log_time = np.log((np.maximum(cuts[:-1], times.start) + cuts[1:]) / 2)
     splines = _baseline_splines(log_time, len(seen))
-    covariates = classical_design(terms, poisson, Response.uncensored(times.event.astype(float)))
+    covariates = classical_design(
+        terms, poisson, Response.uncensored(times.event.astype(float)), dense=True
+    )
     design, by_row = with_blocks(covariates, splines), covariates.row_sum.designs["location"]
     by_interval = torch.cat([block.columns.dense() for block in splines], 1)
 

@@ -46,7 +46,7 @@ def _fit(
     design: ModelDesign, generator: torch.Generator, on_progress: ProgressCallback
 ) -> tuple[ModelDesign, Estimate]:
     device, refit = design.device, partial(refit_design, on_progress)
-    start = _with_variances(design, _pilot(design, on_progress), on_progress)
+    start = with_guessed_variances(design, _pilot(design, on_progress), on_progress)
     if design.count > EXACT_ROWS and any(block.bins for _, block in design.each()):
         # A rough fit is close enough for learning, whose result needs a new fit anyway.
         given = design.objective, design.penalties.to(device), start.to(device), on_progress
@@ -130,7 +130,9 @@ def _pilot(design: ModelDesign, on_progress: ProgressCallback) -> Start:
     return found.to(torch.device("cpu")) if better else start
 
 
-def _with_variances(design: ModelDesign, start: Start, on_progress: ProgressCallback) -> Start:
+def with_guessed_variances(
+    design: ModelDesign, start: Start, on_progress: ProgressCallback
+) -> Start:
     """Return a start for a mixed model: a rough fit of the fixed effects, and guessed variances."""
     if not isinstance(objective := design.objective, MarginalLikelihood):
         return start
