@@ -30,13 +30,13 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "london": Case("london", "Surv(time, event) | nb(hour) + nb2(lat, lon) + district ~ cox", 0.1),
+    "london": Case("london", "Surv(time, event) | nb(hour) + nb2(lat, lon) + district ~ cox", 0.05),
     "ordinal": Case("ordinal", f"y | {LINEAR} ~ polr", 0.12),
     "cox": Case("cox", f"Surv(time, event) | {LINEAR} ~ cox", 0.25),
     "coxph": Case("cox", f"Surv(time, event) | {LINEAR} ~ coxph", 0.25),
     "count": Case("covid", f"new_confirmed | {common.COVID_TERMS} ~ count", 0.25),
     "poisson": Case("covid", f"new_confirmed | {common.COVID_TERMS} ~ poisson", 0.25),
-    "ratings": Case("ratings", "y | service + (1 | s) + (1 | d) ~ normal", 0.5),
+    "ratings": Case("ratings", "y | service + (1 | s) + (1 | d) ~ normal", 0.4),
     "electricity": Case("electricity", "kwh ~ lags(kwh, 48) | lags(kwh, 48)", 0.02),
 }
 ACCURACY = {
