@@ -13,7 +13,8 @@ from torch import Tensor
 from drift_formula.distributions.parameters import Parameter
 from drift_formula.distributions.support import Counts, Support
 from drift_formula.engine.device import REAL
-from drift_formula.engine.row_sum import Pairs, Predictors, row_scores
+from drift_formula.engine.differentiation import row_scores
+from drift_formula.engine.row_sum import Pairs, Predictors
 
 # The expected information is integrated by the trapezoid rule in t, where the response is sinh(t)
 # standard deviations from its mean. That reaches 37 standard deviations, for heavy tails. Counts

@@ -309,8 +309,6 @@ class ModelDesign:
 
     def resume(self, before: "ModelDesign", estimate: Start) -> Start:
         """Return an earlier estimate as a start, after terms have gained columns or penalties."""
-        if before.blocks is self.blocks and before.setup is self.setup:
-            return Start(estimate.theta.clone(), estimate.smoothing, estimate.active)
         old, new = before._shapes(), self._shapes()
 
         def padded(values: Tensor, axis: int, fill: float) -> Tensor:

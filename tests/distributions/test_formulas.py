@@ -17,7 +17,7 @@ from drift_formula.distributions.parametric import derived_information
 from drift_formula.distributions.poisson import Poisson
 from drift_formula.distributions.student import Student
 from drift_formula.distributions.support import Counts, Positive
-from drift_formula.engine.row_sum import row_scores
+from drift_formula.engine.differentiation import row_scores
 from drift_formula.families.parametric.likelihood import ParametricLikelihood
 from drift_formula.families.zeros.likelihood import ZeroInflatedLikelihood
 

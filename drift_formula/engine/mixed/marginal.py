@@ -27,6 +27,7 @@ from drift_formula.engine.mixed.sparse_cholesky import (
     SparseCholesky,
     diagonal_blocks,
     main_part,
+    unchanged,
 )
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.optimise.linear_algebra import profiled, with_absolute_eigenvalues
@@ -110,7 +111,7 @@ class MarginalLikelihood(Objective):
             gradient = transposed @ at.score - u
             step = None if factor is None else factor.solve(gradient)
             if step is None or not _TOLERANCE * len(u) < gradient @ step < 0.01 * before:
-                if not _unchanged(curvature, curvature := at.curvature()) or factor is None:
+                if not unchanged(curvature, curvature := at.curvature()) or factor is None:
                     factor = self.factor(root, curvature)
                 if factor is None:
                     curvature = at.curvature(observed=False)
@@ -170,7 +171,7 @@ class MarginalLikelihood(Objective):
     def is_quadratic(self, modes: Modes) -> bool:
         """Return whether the log-likelihood is quadratic in the effects, as a normal one is."""
         moved = self.given(modes.theta)(modes.given.effects + np.cos(np.arange(len(modes.u))) / 10)
-        return _unchanged(modes.curvature, moved.curvature())
+        return unchanged(modes.curvature, moved.curvature())
 
     def value(self, theta: Tensor) -> float:
         return -math.inf if (modes := self.modes(theta)) is None else modes.value
@@ -394,11 +395,3 @@ class MarginalLikelihood(Objective):
             found += sensitivity.T @ sensitivity
         found[torch.from_numpy(lambdas)[:, None], lambdas] += variance
         return found
-
-
-def _unchanged(before: Any, now: Any) -> bool:
-    """Return whether the information is unchanged, as it always is for a normal response."""
-    if before is None or isinstance(before, LessLowRank):
-        return False
-    old, new = (matrix.data if sparse.issparse(matrix) else matrix for matrix in (before, now))
-    return old.shape == new.shape and bool((abs(old - new) <= 1e-13 * abs(new)).all())

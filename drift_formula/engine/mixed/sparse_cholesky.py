@@ -56,6 +56,14 @@ def main_part(matrix: Any) -> Any:
     return matrix.main if isinstance(matrix, LessLowRank) else matrix
 
 
+def unchanged(before: Any, now: Any) -> bool:
+    """Return whether the information is unchanged, as it always is for a normal response."""
+    if before is None or isinstance(before, LessLowRank):
+        return False
+    old, new = (matrix.data if sparse.issparse(matrix) else matrix for matrix in (before, now))
+    return old.shape == new.shape and bool((abs(old - new) <= 1e-13 * abs(new)).all())
+
+
 def _dense(matrix: Any) -> np.ndarray:
     return matrix.toarray() if sparse.issparse(matrix) else matrix
 

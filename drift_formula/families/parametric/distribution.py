@@ -14,7 +14,8 @@ from drift_formula.distributions.parametric import ParametricDistribution
 from drift_formula.distributions.standard import BASES, BaseDistribution, log1mexp
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import real
-from drift_formula.engine.row_sum import Predictors, row_scores, with_numerical_gradient
+from drift_formula.engine.differentiation import row_scores, with_numerical_gradient
+from drift_formula.engine.row_sum import Predictors
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.quantile_search import searched_quantile
 

@@ -16,7 +16,8 @@ from torch.nn.functional import logsigmoid
 
 from drift_formula.distributions.parametric import ParametricDistribution
 from drift_formula.distributions.standard import log1mexp
-from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDerivatives, row_scores
+from drift_formula.engine.differentiation import row_scores
+from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDerivatives
 from drift_formula.families.parametric.likelihood import AutogradLikelihood
 
 
