@@ -68,7 +68,7 @@ class Likelihood:
         return self.derivatives(eta).information
 
     def is_normal(self) -> bool:
-        """Return whether the predictor ``first`` is a normal response, observed in every row."""
+        """Return whether the response, the predictor ``first``, is normal and never censored."""
         return False
 
     def is_degenerate(self, eta: Callable[[], Predictors]) -> bool:

@@ -76,7 +76,7 @@ def coarsened(fit: FittedModel, rows: Dataset | None) -> GroupEffects:
     inverse = _for_all([np.linalg.inv(each) for each in regular], factors)
     lower = groups.factor.lower()
     modes = groups.modes + root @ _noise(groups.modes, lower, factors)
-    # Under a partial likelihood, the dense factor reveals the risk sets that any two groups shared,
+    # Under a partial likelihood, the factor reveals the risk sets that any two groups shared,
     # and so the order of their times. The levels are then treated as independent.
     if rows is None or groups.factor.whole or groups.factor.axes is not None or len(factors) == 1:
         blocks = [np.linalg.inv(groups.level_covariances(each.places)) for each in factors]

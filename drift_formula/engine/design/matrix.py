@@ -185,7 +185,7 @@ def _sums_by_bin(index: Tensor, bins: int, table: Tensor, weights: Tensor) -> Te
 
 
 def _stacked(tables: list[Tensor]) -> Tensor:
-    """Return ``torch.cat``. numpy asks for huge pages, which are seven times as quick to fill."""
+    """Concatenate the tables in an array from numpy, whose huge pages are quicker to fill."""
     if not tables[0].is_cpu or any(table.requires_grad for table in tables):
         return torch.cat(tables)
     found = torch.from_numpy(np.empty((sum(map(len, tables)), tables[0].shape[1])))

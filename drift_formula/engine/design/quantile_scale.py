@@ -130,9 +130,10 @@ def bin_codes(
 
 
 def count_below(edges: Tensor, values: Tensor) -> Tensor:
-    """Return ``torch.bucketize``, by a lookup for most of many values, which is ten times as fast.
+    """Return the number of edges below each value, as ``torch.bucketize`` does.
 
-    Only a value whose cell of an even grid holds an edge is searched for.
+    For many values, a lookup in an even grid is several times as fast. A binary search is needed
+    only for a value whose cell of the grid holds an edge.
     """
     if len(values) < _CELLS or len(edges) < 2 or not 0 < edges[-1] - edges[0] < np.inf:
         return torch.bucketize(values, edges)

@@ -67,7 +67,8 @@ class FixedInformation:
         sensitivity = modes.factor.solve(modes.root.T @ (cross := modes.given.cross()))
         known = modes.given, modes.root, modes.curvature, cross, modes.factor, sensitivity
         found = cls(objective, modes.theta, *known)
-        return found._refined(_POOLED_REFINEMENTS * isinstance(modes.curvature, LessLowRank))
+        pooled = isinstance(modes.curvature, LessLowRank)
+        return found._refined(_POOLED_REFINEMENTS) if pooled else found
 
     def moved(self, position: int, step: float) -> "FixedInformation":
         """Return the information after a small step in one coefficient, without factorising."""

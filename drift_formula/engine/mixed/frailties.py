@@ -37,7 +37,11 @@ _MOST_SPANS = 1000  # each is a column with a row for every event
 
 @dataclass
 class Spans:
-    """The span of each term of the partial likelihood, or None where the matrix is to be dense."""
+    """A division of the risk sets into spans of neighbouring event times, which are pooled.
+
+    ``codes`` has the span of each term of the partial likelihood. It is None if nothing is pooled,
+    and the frailties' information is then a dense matrix.
+    """
 
     groupings: Groupings
     codes: Tensor | None = None

@@ -88,7 +88,7 @@ class GivenRows(GivenEffects):
     def at(
         cls, rows: RowSum, groupings: Groupings, theta: Tensor, **more: Any
     ) -> Callable[[np.ndarray], "GivenRows"]:
-        """Return it as a function of the effects."""
+        """Return the conditional log-likelihood at this theta, as a function of the effects b."""
         return partial(cls, rows, groupings, theta, cache(partial(rows.eta, theta)), **more)
 
     @cached_property

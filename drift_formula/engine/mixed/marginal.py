@@ -365,7 +365,9 @@ class MarginalLikelihood(Objective):
         Lambda's scores are replaced by their regression on the others.
         """
         modes, lambdas = self.final_modes(theta), self.groupings.positions
-        sensitivity = modes.root @ modes.following() * (not self.nested_in(groups))
+        sensitivity = np.zeros((self.groupings.total, len(theta)))
+        if not self.nested_in(groups):
+            sensitivity = modes.root @ modes.following()
         totals = modes.given.score_totals(groups, sensitivity)
         shares = groups.contract(groups.by_bin(self.rows.weights)) / self.rows.weights.sum()
         totals -= torch.outer(shares, totals.sum(0))

@@ -178,7 +178,7 @@ def maximise(
 
 
 def _run_away(objective: Objective, at: Expansion, improper: Tensor) -> Tensor:
-    """Return a mask of huge coefficients that the likelihood would as soon have twice as large.
+    """Return a mask of huge coefficients that can be doubled without lowering the likelihood.
 
     Their information may be all rounding error, so that no Newton step shows them to diverge.
     """
